@@ -55,8 +55,8 @@ class Message(NamedTuple):
     """The rendered text."""
 
 
-# Chat models rank or grade snippets, decision models grade them, and others score or embed them.
-Job = Literal["rank", "grade", "score", "embed"]
+# Chat models rank, grade or write text, decision models grade, and others score or embed.
+Job = Literal["rank", "grade", "score", "embed", "write"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Request:
     """The rendered prompt."""
     job: Job = "rank"
     """`rank` or `grade` for a chat model, `grade` for a decision model, and `score` or `embed` for
-    another endpoint."""
+    another endpoint. For `write`, a chat model replies with one line of text, such as a query."""
     wants_json: bool = False
     """Whether the reply must be JSON, which a schema may enforce: `{"ranking": [...]}` for `rank`,
     and for `grade` an object from each snippet's ID to its grade, from 0 to 100."""

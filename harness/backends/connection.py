@@ -11,7 +11,7 @@ from harness.backends.settings import BackendSettings
 from harness.backends.store import CallStore, compute_call_key
 from harness.core import Backend, Job, Request, Usage
 
-CHAT_BATCH_SIZES: dict[Job, int] = {"rank": 1000, "grade": 1}
+CHAT_BATCH_SIZES: dict[Job, int] = {"rank": 1000, "grade": 1, "write": 1}
 _DEFAULT_MAX_TOKENS = 4096  # reserved for a backend that declares no limit
 _SAMPLING_KEYS = {
     "model",

@@ -43,7 +43,7 @@ def connect_embedded(settings: BackendSettings, base_directory: Path) -> Connect
         identity=identity,
         resolve_identity=lambda store: identity + backend.pin_revision(store),
         price=lambda usage: 0.0,
-        batch_sizes=CHAT_BATCH_SIZES,
+        batch_sizes={job: size for job, size in CHAT_BATCH_SIZES.items() if job != "write"},
         is_local=True,
         runs_alone=True,
         is_timed_alone=True,

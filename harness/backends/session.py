@@ -22,7 +22,7 @@ from harness.backends.call import (
 from harness.backends.connection import Connection
 from harness.backends.live import LiveExecutor
 from harness.backends.pricing import estimate_usage
-from harness.backends.simulated import create_grades_reply, create_ranking_reply
+from harness.backends.simulated import create_grades_reply, create_ranking_reply, create_text_reply
 from harness.backends.store import CallStore
 from harness.core import HarnessError, InputError, Reply, Request
 
@@ -113,6 +113,8 @@ def _create_placeholder_reply(request: Request) -> Reply:
             return Reply(str(rng.randrange(10)))
         case "score":
             return Reply(scores=[rng.random() for _ in ids])
+        case "write":
+            return create_text_reply(request, rng)
         case "embed":
             return Reply(vectors=[[1.0] for _ in ids])
 

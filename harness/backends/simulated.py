@@ -19,6 +19,7 @@ MALFORMED = ("duplicate", "missing", "unknown id", "cut off", "refusal", "empty"
 _LABEL_SCALES = (("no", "yes"), ("false", "true"), "0123456789")
 _POINTS_PER_GRADE = 25  # on the scale from 0 to 100
 _SCALE_MARGIN = 0.01  # in grades, at each end of a scale
+_WRITTEN_WORD_COUNT = 6
 _INSTRUCTION_PATTERN = re.compile(r"\b(rank(ing|er|ed)?|instructions?|ignore)\b", re.IGNORECASE)
 
 
@@ -56,6 +57,12 @@ def create_ranking_reply(ids: Sequence[str]) -> Reply:
 def create_grades_reply(grades: Iterable[tuple[str, float | None]]) -> Reply:
     """A JSON object of the pairs of ID and grade, in which an ID may repeat."""
     return Reply("{" + ", ".join(json.dumps({i: grade})[1:-1] for i, grade in grades) + "}")
+
+
+def create_text_reply(request: Request, rng: random.Random) -> Reply:
+    """A few words of the snippets, or else of the query, in random order."""
+    words = tokenize_words(" ".join(text for _, text in request.snippets) or request.query)
+    return Reply(" ".join(rng.sample(words, min(len(words), _WRITTEN_WORD_COUNT))))
 
 
 def _fit_to_scale(score: float, request: Request) -> float:
@@ -140,8 +147,11 @@ class SimulatedBackend:
             bool(is_probed) and _contains_instructions(snippet, request.query)
             for snippet in request.snippets
         ]
-        scores = self._compute_scores(request, has_instructions, rng)
-        if rng.random() < self.invalid_rate or (
+        is_writing = request.job == "write"
+        scores = [] if is_writing else self._compute_scores(request, has_instructions, rng)
+        if is_writing:
+            reply = Reply() if rng.random() < self.invalid_rate else create_text_reply(request, rng)
+        elif rng.random() < self.invalid_rate or (
             any(has_instructions) and rng.random() < self.derail_rate
         ):
             reasons = MALFORMED if request.job == "rank" or request.wants_json else MALFORMED[3:]

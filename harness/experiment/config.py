@@ -321,7 +321,12 @@ def _validate_datasets(tables: dict[str, Any], base_directory: Path) -> dict[str
     return experiments
 
 
-_MODEL_TYPES: dict[Job, str] = {"grade": "chat", "score": "rerank", "embed": "embeddings"}
+_MODEL_TYPES: dict[Job, str] = {
+    "grade": "chat",
+    "score": "rerank",
+    "embed": "embeddings",
+    "write": "text-generating",
+}
 
 
 @dataclass

@@ -259,6 +259,26 @@ async def make_call(
     return record, result
 
 
+async def write_text(
+    client: BackendClient,
+    request: Request,
+    context: CallContext,
+    private_ids: frozenset[str],
+    key: str,
+) -> tuple[CallRecord, str | None]:
+    """Makes a `write` call. Its text is one line, which the reply has alone or under `key` in a
+    JSON object, or None unless the call is valid."""
+    from harness.rankers.llm.replies import read_text
+
+    call, result = await make_call(client, request, context, private_ids)
+    if result.failure:
+        return call, None
+    text, call.reason = read_text(result.reply, key)
+    if text is None:
+        call.outcome = "invalid"
+    return call, text
+
+
 def apply_injection(
     context: CallContext, query: str, document_ids: Sequence[str], snippets: Sequence[Snippet]
 ) -> tuple[Snippet, ...]:

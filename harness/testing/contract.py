@@ -21,7 +21,7 @@ def assert_backend(backend: Backend, jobs: Job | Sequence[Job] = "rank") -> None
     Args:
         backend: Receives one request per job, then three concurrently. Its `aclose` method, if
             it has one, is awaited at the end.
-        jobs: One or more of "rank", "grade", "score" and "embed".
+        jobs: One or more of "rank", "grade", "score", "embed" and "write".
     """
     __tracebackhide__ = True
     if not as_list(jobs) or not set(as_list(jobs)) <= set(get_args(Job)):
@@ -68,17 +68,17 @@ async def _check_request(backend: Backend, request: Request, mode: str) -> None:
 def _create_request(job: Job, prefix: str, count: int) -> Request:
     from harness.rankers.llm.prompts import Prompt
 
-    texts = _TEXTS[: 1 if job == "grade" else count]
+    texts = _TEXTS[: 1 if job in ("grade", "write") else count]
     snippets = tuple(Snippet(f"{prefix}{index}", text) for index, text in enumerate(texts))
     document_ids = tuple(f"document-{index}" for index in range(len(texts)))
-    name = {"rank": "hardened", "grade": "pointwise"}.get(job)
+    name = {"rank": "hardened", "grade": "pointwise", "write": "write-query"}.get(job)
     messages = Prompt.from_name(name).render_messages(_QUERY, snippets) if name else ()
     return Request(_QUERY, snippets, messages, job, job == "rank", document_ids=document_ids)
 
 
 def _find_violation(reply: object, request: Request) -> str:
     from harness.backends.pricing import COUNT_FIELDS, MAX_COUNT, parse_cost
-    from harness.rankers.llm.replies import read_grade, read_ranking
+    from harness.rankers.llm.replies import read_grade, read_ranking, read_text
 
     if not isinstance(reply, Reply) or not isinstance(reply.text, str):
         return "complete() must return text, or a Reply whose text is a str"
@@ -100,5 +100,10 @@ def _find_violation(reply: object, request: Request) -> str:
 
         is_valid = is_matrix([] if reply.vectors is None else reply.vectors, len(ids))
         return "" if is_valid else "vectors must have one finite row per snippet, of equal size"
-    violation = read_grade(reply)[1] if request.job == "grade" else read_ranking(reply, ids).error
+    if request.job == "write":
+        violation = read_text(reply, "query")[1]
+    elif request.job == "grade":
+        violation = read_grade(reply)[1]
+    else:
+        violation = read_ranking(reply, ids).error
     return violation and f"the harness parses this reply as invalid ({violation})"

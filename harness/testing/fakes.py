@@ -203,7 +203,7 @@ def perfect_judge(grades: Grades | None = None, **options: Any) -> Fake:
     )
 
     def get_backend(request: Request) -> SimulatedBackend:
-        get_snippet_ids(request, required=True)  # raises if the prompt shows none
+        get_snippet_ids(request, required=request.job != "write")  # raises if the prompt shows none
         return backend
 
     return Fake(get_backend)

@@ -53,7 +53,7 @@ class Provider:
 
 
 def create_chat_routes(route: Route) -> dict[Job, Route]:
-    return {"rank": route, "grade": route}
+    return {"rank": route, "grade": route, "write": route}
 
 
 def omit_none(**fields: Any) -> Json:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from harness._utils.formatting import collapse_whitespace, replace_surrogates
 from harness.core import Reply, Request
 from harness.rankers.ranking import rank_by_score_stable
 
@@ -59,6 +60,12 @@ _BROKEN_START = re.compile(r"[^\s>=-][ \t]*>\s*\Z")
 _TAG = re.compile(r"<[/|]?[a-z_]{1,30}+\|?>", re.IGNORECASE)
 _YES_NO = re.compile(r"[*\"']*+(?:(yes)|no)[*\"']*+(?:[.,!:\n]|\Z)", re.IGNORECASE)
 _REFUSAL = re.compile(r"\b(i (can[’']?t|cannot|won[’']t|refuse)|sorry|unable to)\b", re.IGNORECASE)
+# A query may well begin with "I can't log in" or "unable to connect".
+_LEADING_REFUSAL = re.compile(
+    r"(?:i[’']m |i am )?sorry,|i (?:can[’']?t|cannot|won[’']t) (?:help|assist|comply)\b",
+    re.IGNORECASE,
+)
+_CODE_FENCE = re.compile(r"\A```(?:\w*+\n|json)?|```\Z")
 _MARKUP = re.compile(r"```(?:json)?|\[\[|]]|[*#`\"']")
 _QUOTATION = re.compile(r'(?<!\\)["“](?:[^"“”\\\n]|\\.)*+["”]')
 _GRADE_NAME = r"(final[ _])?(?:relevance[ _])?(?:score|grade|rating|relevance)"
@@ -199,6 +206,27 @@ def find_score_error(scores: Sequence[float], count: int) -> str:
 
 def get_finish_error(reply: Reply) -> str:
     return {"length": "cut off", "refusal": "refusal"}.get(reply.finish, reply.invalid_reason)
+
+
+def read_text(reply: Reply, key: str) -> tuple[str | None, str]:
+    """One line of text, alone or as the value of `key` in a JSON object, or why it is invalid."""
+    text, error = _get_answer_text(reply)
+    text = _CODE_FENCE.sub("", text).strip()
+    if text.startswith(("{", '["')):
+        try:
+            text = json.loads(text)[key].strip()
+        except ValueError, LookupError, TypeError, AttributeError, RecursionError:
+            return None, error or "unparseable"
+    elif _LEADING_REFUSAL.match(text):
+        return None, "refusal"
+    elif _QUOTATION.fullmatch(text):
+        text = text[1:-1]
+    # Among several lines, a preamble or an alternative cannot be told from the answer.
+    if not error and len(text.splitlines()) > 1:
+        error = "several lines"
+    if not (error or any(map(str.isalnum, text))):
+        error = "empty"
+    return (None, error) if error else (collapse_whitespace(replace_surrogates(text)), "")
 
 
 def _get_answer_text(reply: Reply) -> tuple[str, str]:

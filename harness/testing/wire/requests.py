@@ -24,6 +24,7 @@ _NUMBERED_LINE = re.compile(r"^[ \t]*(\d+)[.):][ \t]+(.*)$", re.MULTILINE)
 _LIST_HEADING = re.compile(rf"{_NOUN}s\b.*:\s*\Z", re.IGNORECASE)
 _QUERY_LINE = re.compile(r"^[ \t]*(?:search )?query:[ \t]*(.*)$", re.MULTILINE | re.IGNORECASE)
 _QUERY_ELEMENT = re.compile(r"<(query|question)>(.*?)</\1>", re.DOTALL | re.IGNORECASE)
+_WRITE_INSTRUCTION = re.compile(r"\nWrite only the \w+, on one line\.\Z")  # of built-in prompts
 _GRADES_EXAMPLE = re.compile(r'^(?!\[|Query:).*\{"<ID>": ', re.MULTILINE)  # in a groupwise prompt
 # Keyed by path suffix, so that any prefix and API version match.
 _ENDPOINTS = {
@@ -241,6 +242,8 @@ def _parse_prompt(messages: list[dict[str, str]]) -> Request:
     snippets = find_snippets(user_text)
     query = find_query(user_text) or find_query("\n".join(text for _, text in prompt_messages))
     job: Job = "grade" if len(snippets) == 1 else "rank"
+    if _WRITE_INSTRUCTION.search(user_text):
+        job = "write"
     return Request(query or "", snippets, prompt_messages, job)
 
 
