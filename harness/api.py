@@ -29,6 +29,7 @@ def run(
     out: str | Path | None = None,
     *,
     limit: int | None = None,
+    holdout: bool = False,
     offline: bool = False,
     fresh: bool = False,
     store: str | Path | None = None,
@@ -44,6 +45,7 @@ def run(
         experiment: The path of a TOML file, or its tables.
         out: The directory in which the result is saved. By default it is not saved.
         limit: The size of a seeded sample of the queries.
+        holdout: Evaluate only the queries that `dataset.holdout` hides, into `out/holdout`.
         offline: Use stored calls only.
         fresh: Send every call again.
         store: The call store. Default: `.harness/calls.sqlite` beside the experiment.
@@ -56,7 +58,7 @@ def run(
     from harness.results.storage import save_report
 
     experiment_run = ExperimentRun(
-        experiment, limit=limit, store=store, fresh=fresh, progress=progress
+        experiment, limit=limit, holdout=holdout, store=store, fresh=fresh, progress=progress
     )
     results = experiment_run.run_datasets(
         Path(out) if out else None,
@@ -83,6 +85,7 @@ def plan(
     experiment: str | Path | Mapping[str, Any],
     *,
     limit: int | None = None,
+    holdout: bool = False,
     fresh: bool = False,
     store: str | Path | None = None,
     offline: bool = False,
@@ -92,13 +95,16 @@ def plan(
     Args:
         experiment: The path of a TOML file, or its tables.
         limit: The size of a seeded sample of the queries.
+        holdout: Plan only the queries that `dataset.holdout` hides.
         fresh: Ignore stored calls.
         store: The call store. Default: `.harness/calls.sqlite` beside the experiment.
         offline: Send no search either, and count the tokens of the snapshots.
     """
     from harness.experiment.experiment_run import ExperimentRun
 
-    experiment_run = ExperimentRun(experiment, limit=limit, store=store, fresh=fresh)
+    experiment_run = ExperimentRun(
+        experiment, limit=limit, holdout=holdout, store=store, fresh=fresh
+    )
     return experiment_run.plan_calls(offline=offline)
 
 

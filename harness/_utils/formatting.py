@@ -1,12 +1,14 @@
 """Formats numbers and text for display. Standard library only."""
 
 import re
+import unicodedata
 
 UNKNOWN = "unknown"
 # Terminal control codes, line separators, bidirectional controls and surrogates.
 _CONTROL_CHARACTERS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -63,3 +65,9 @@ def format_count(count: int, singular: str, plural: str = "") -> str:
 
 def collapse_whitespace(text: str) -> str:
     return " ".join(text.split())
+
+
+def normalize_query(query: str) -> str:
+    """Returns the canonical form by which a query's requests are grouped."""
+    casefolded = unicodedata.normalize("NFKC", query.translate(_INVISIBLE)).casefold()
+    return collapse_whitespace(unicodedata.normalize("NFKC", casefolded))

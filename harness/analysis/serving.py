@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from harness._utils.formatting import normalize_query
 from harness.analysis.fields import Direction, GainInterval, Loss, Neutral, SummaryModel
 from harness.analysis.records import QueryRecord, Run, select_run_records
-from harness.clicks.settings import normalize_query
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import compute_t_interval
 

@@ -17,7 +17,7 @@ from harness.analysis.gates import Gate, SummaryPair
 from harness.analysis.labels import summarize_labels
 from harness.analysis.notes import iter_notes
 from harness.analysis.records import FORMAT, QueryRecord, Run, rescore_record
-from harness.analysis.summary import DatasetSummary, Summary
+from harness.analysis.summary import DatasetSummary, HoldoutSummary, Summary
 from harness.analysis.system import SystemSummary, add_diagnostics, summarize_system
 from harness.core import InputError
 from harness.data.feeds import ITEM_FIELD
@@ -134,7 +134,7 @@ def _summarize_systems(run: Run) -> Summary:
     if (judge := labels.judge) and judge.error:
         causes.append(f"the judge: {judge.error}")
     max_grade = max(max(record.grades.values(), default=0) for record in run.records)
-    return Summary(
+    summary = Summary(
         format=FORMAT,
         complete=not causes,
         causes=causes,
@@ -162,6 +162,10 @@ def _summarize_systems(run: Run) -> Summary:
         verdict=[],
         notes=[],
     )
+    if run.dataset_table.get("holdout"):
+        count = run.earlier_system_count if run.is_holdout else None
+        summary.holdout = HoldoutSummary(evaluated=run.is_holdout, earlier_systems=count)
+    return summary
 
 
 def _iter_causes(name: str, system: SystemSummary) -> Iterator[str]:

@@ -41,7 +41,8 @@ class Decision(SummaryModel):
     system: str | None
     """The recommended system, if the outcome is `ship`."""
     provisional: Flag
-    """Whether the decision depends on model labels that have no current audit."""
+    """Whether the decision depends on model labels that have no current audit, or omits the
+    held-out queries."""
     reasons: list[str]
     """The sentences of `verdict` after the first."""
     equivalence: Literal["shown", "estimated"] | None = None
@@ -101,6 +102,8 @@ class DatasetSummary(SummaryModel):
     """The value of `dataset.exclude_self`."""
     queries_beyond_limit: Size = 0
     """Queries omitted by `--limit`."""
+    held_out_queries: Size = 0
+    """Queries that only `--holdout` evaluates."""
     unjudged_queries: LossCount = 0
     """Queries omitted for having no judgment."""
     unanswerable_queries: Size = 0
@@ -113,6 +116,14 @@ class DatasetSummary(SummaryModel):
     """Judged documents that the corpus lacks. They stay in the ideal ranking."""
     grade_sorted_queries: Size = 0
     """Queries whose candidates BM25 ranks, because a one-file dataset is sorted by grade."""
+
+
+class HoldoutSummary(SummaryModel):
+    evaluated: Flag
+    """Whether this run is on the held-out queries. Otherwise it is on the others."""
+    earlier_systems: Setting = None
+    """With `--holdout`, the number of different systems that the call store had seen on any of
+    these queries before. The first stage is not counted."""
 
 
 class Summary(SummaryModel):
@@ -156,6 +167,8 @@ class Summary(SummaryModel):
     """Where the grades come from."""
     feed: FeedSummary | None = None
     """The split of a recommendation feed."""
+    holdout: HoldoutSummary | None = None
+    """The side of `dataset.holdout` that was evaluated."""
     baseline: str
     """The name of the system that the others are compared with."""
     systems: dict[str, SystemSummary]
@@ -184,6 +197,11 @@ class Summary(SummaryModel):
     @property
     def scored_systems(self) -> dict[str, SystemSummary]:
         return {name: system for name, system in self.systems.items() if system.is_scored}
+
+    @property
+    def is_tuning_run(self) -> bool:
+        """Whether the held-out queries were hidden from this run."""
+        return bool(self.holdout and not self.holdout.evaluated)
 
     def copy_figures(self) -> Self:
         """Returns a copy whose fields, and whose systems' fields, can be assigned."""

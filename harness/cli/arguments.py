@@ -51,6 +51,8 @@ def build_parser() -> ArgumentParser:
     add("experiment", type=Path, metavar="EXPERIMENT.toml", help="the experiment file")
     add("--out", type=Path, metavar="DIR", help="the result directory; optional with --dry-run")
     add("--limit", type=int, metavar="N", help="use a seeded sample of N queries")
+    help_text = "evaluate only the queries that dataset.holdout hides, into DIR/holdout"
+    add("--holdout", action="store_true", help=help_text)
     add(
         "--dry-run",
         action="store_true",
@@ -76,7 +78,7 @@ def build_parser() -> ArgumentParser:
         "--against",
         type=Path,
         metavar="DIR",
-        help="compare each system with its earlier result on the same queries and judgments",
+        help="compare each system with its earlier result on the queries that both runs have",
     )
 
     help_text = "compute metrics for run files"

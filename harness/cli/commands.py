@@ -62,11 +62,14 @@ def run_experiment(
     from harness.report.terminal import format_collection, format_plan
 
     if dry_run:
-        plan_options = {name: options[name] for name in ("limit", "fresh", "store", "offline")}
+        names = "limit", "holdout", "fresh", "store", "offline"
+        plan_options = {name: options[name] for name in names}
         print_message(format_plan(api.plan(experiment, **plan_options)))
         return ExitStatus.SUCCESS
     with show_progress_bars() as progress:
         result = api.run(experiment, out, progress=progress, **options)
+    if out and options.get("holdout"):
+        out /= "holdout"
     if isinstance(result, dict):
         for name, dataset_result in result.items():
             print_message(f"== {name}\n")

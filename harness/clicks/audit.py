@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from harness._utils.formatting import normalize_query
 from harness._utils.values import describe_id_mismatch
 from harness.clicks.logs import (
     Log,
@@ -15,7 +16,7 @@ from harness.clicks.logs import (
     read_impressions,
     read_outcomes,
 )
-from harness.clicks.settings import LogSettings, normalize_query
+from harness.clicks.settings import LogSettings
 from harness.core import InputError
 from harness.data.column_mapping import require_mapped_columns
 from harness.data.readers.cells import reject_rows

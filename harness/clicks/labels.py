@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from harness._utils.formatting import normalize_query
 from harness._utils.settings import Encoding
 from harness.clicks import storage
 from harness.clicks.audit import audit_logs, find_head_queries
@@ -22,7 +23,7 @@ from harness.clicks.manifest import (
 )
 from harness.clicks.models import estimate_labels
 from harness.clicks.propensities import summarize_randomization
-from harness.clicks.settings import LabelSettings, normalize_query
+from harness.clicks.settings import LabelSettings
 from harness.core import InputError
 from harness.data.eligibility.rules import EligibilityRules
 from harness.data.loading import find_tables

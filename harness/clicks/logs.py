@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness._utils.formatting import normalize_query
 from harness._utils.values import require_known
-from harness.clicks.settings import LogSettings, normalize_query
+from harness.clicks.settings import LogSettings
 from harness.core import InputError
 from harness.data.eligibility.rules import parse_flag
 from harness.data.eligibility.values import is_null_marker

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness._utils.formatting import normalize_query
 from harness.clicks.audit import Audit
 from harness.clicks.logs import FEATURE_PREFIX, encode_pairs
 from harness.clicks.manifest import ClippingEffect, ModelSelection
@@ -16,7 +17,7 @@ from harness.clicks.propensities import (
     fit_position_model,
     read_propensities,
 )
-from harness.clicks.settings import LabelSettings, normalize_query
+from harness.clicks.settings import LabelSettings
 from harness.core import InputError
 
 type Prior = tuple[float, float]  # pseudo-counts of clicks and skips

@@ -1,16 +1,12 @@
 """Settings for reading click logs and for deriving judgments from them."""
 
-import unicodedata
 from itertools import pairwise
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from harness._utils.formatting import collapse_whitespace
 from harness._utils.settings import Encoding, Location, Names
 from harness.data.settings import TimeSettings, Timestamp
-
-_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
 
 
 class LogSettings(TimeSettings):
@@ -53,9 +49,3 @@ class LabelSettings(LogSettings):
         if any(low >= high for low, high in pairwise(self.thresholds)):
             raise ValueError(f"thresholds must be strictly increasing, got {self.thresholds}")
         return self
-
-
-def normalize_query(query: str) -> str:
-    """Returns the canonical form by which a query's requests are grouped."""
-    casefolded = unicodedata.normalize("NFKC", query.translate(_INVISIBLE)).casefold()
-    return collapse_whitespace(unicodedata.normalize("NFKC", casefolded))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from harness._utils.formatting import normalize_query
 from harness._utils.hashing import hash_texts, hash_values, shuffle_by_id
 from harness.core import InputError, Snippet
 from harness.data.corpus import Corpus
@@ -31,6 +32,7 @@ class Dataset:
     other_tables: list[Table] = field(default_factory=list)  # of the queries, users and runs
     click_manifest: Mapping[str, Any] | None = None  # if the judgments come from click logs
     feed: Feed | None = None  # if it was built from an interaction log
+    is_holdout: bool = False  # `queries` are the held-out ones, which are otherwise absent
     counts: Counter[str] = field(default_factory=Counter)  # of omitted and truncated items
     _listed_judgments: Qrels = field(default_factory=dict)  # before eligibility
     # By word limit, and then by document id.
@@ -41,6 +43,11 @@ class Dataset:
     def answerable_queries(self) -> list[Query]:
         """The queries that count in ranking metrics."""
         return [query for query in self.queries if query.is_answerable]
+
+    @property
+    def has_hidden_queries(self) -> bool:
+        """Whether `--limit` or `holdout` omits queries that the input files have."""
+        return bool(self.counts["queries_beyond_limit"] or self.settings.holdout)
 
     @property
     def has_history_queries(self) -> bool:
@@ -85,6 +92,20 @@ class Dataset:
     def is_eligible(self, query: Query, document: str) -> bool:
         access, parent = self.corpus.access.get(document, OPEN), self.corpus.parents.get(document)
         return query.scope.allows_document(document, access, parent)
+
+    def select_queries(self, queries: Sequence[Query], limit: int | None, seed: int) -> None:
+        """Sets `queries` to one side of `holdout`, and then to a sample of `limit` of those."""
+        selected = [q for q in queries if self._is_held_out(q) == self.is_holdout]
+        if share := self.settings.holdout:
+            sides = Counter(self._is_held_out(q) for q in queries if q.is_answerable)
+            if len(sides) < 2:
+                raise InputError(
+                    f"dataset.holdout: {share:g} holds out {sides[True]:,} of {sides.total():,} "
+                    "queries, which leaves one side empty. Change holdout, or add queries"
+                )
+            self.counts["held_out_queries"] = sides[True]
+        self.queries = sample_queries(selected, limit, seed)
+        self.counts["queries_beyond_limit"] = len(selected) - len(self.queries)
 
     def get_parent(self, document: str) -> str:
         """Returns the id under which `document` is judged: its own, unless it is a chunk."""
@@ -185,6 +206,14 @@ class Dataset:
                 for query in sorted(run)
             ),
         }
+
+    def compute_query_hash(self, query: Query) -> str:
+        """Ignores the id and `seed`. A feed's text depends on settings, so its user id is used."""
+        return hash_texts([query.id if self.feed else normalize_query(query.text)])[:16]
+
+    def _is_held_out(self, query: Query) -> bool:
+        share = self.settings.holdout
+        return share > 0 and int(self.compute_query_hash(query), 16) < share * 16**16
 
     def _has_unknown_pool_chunks(
         self, query: Query, grades: Mapping[str, float], chunks: Mapping[str, list[str]]

@@ -12,7 +12,7 @@ from harness.core import InputError
 from harness.data.bundles import DatasetTables, is_sorted_by_grade, read_bundle
 from harness.data.column_mapping import check_mapped_names, check_mapping_keys
 from harness.data.corpus import DOCUMENTS, NO_DOCUMENTS, Corpus
-from harness.data.dataset import Dataset, sample_queries
+from harness.data.dataset import Dataset
 from harness.data.qrels import QRELS, Qrels, read_judgments
 from harness.data.queries import QUERIES, read_queries_or_log
 from harness.data.readers import Source, Table, TableSchema
@@ -27,6 +27,7 @@ def load_dataset(
     keep: Collection[str] | None = None,
     limit: int | None = None,
     seed: int = 0,
+    holdout: bool = False,
     keep_unjudged: bool = False,
     keep_unanswerable: bool = False,
     exempt_columns: Collection[str] = (),
@@ -41,6 +42,7 @@ def load_dataset(
         keep: If set, only the text of these documents and of those in `runs` is kept in memory.
         limit: The size of a random sample of the queries.
         seed: The seed of that sample.
+        holdout: Load the held-out queries instead of the others.
         keep_unjudged: Keep the queries that have no judgment. Without qrels, all are kept.
         keep_unanswerable: Keep the queries with `answerable: false`.
         exempt_columns: The keys of `columns` that may apply only to a search engine's hits.
@@ -50,14 +52,14 @@ def load_dataset(
     if settings.is_feed:
         from harness.data.feeds.loading import load_feed  # loads pandas
 
-        dataset = load_feed(settings, limit, seed)
+        dataset = load_feed(settings, limit, seed, holdout)
         _check_run_ids(dataset.corpus, _read_runs(dataset, runs or {}))
         if runs is not None:
             _check_columns(dataset)
         return dataset
     tables = find_tables(settings, ("qrels", "corpus"))
     dataset, judgments = _read_queries(
-        settings, tables, limit, seed, keep_unjudged, keep_unanswerable
+        settings, tables, limit, seed, keep_unjudged, keep_unanswerable, holdout
     )
     ids_by_file = _read_runs(dataset, _resolve_bundled_run(dataset, tables, runs or {}, judgments))
     corpus = dataset.corpus
@@ -76,6 +78,7 @@ def load_dataset(
 
 def load_texts(settings: DatasetSettings, document_ids: Collection[str]) -> Dataset:
     """Reads the queries, all restrictions and the text of `document_ids`, without the qrels."""
+    settings = settings.model_copy(update={"holdout": 0})  # the result's records select queries
     if settings.is_feed:
         return load_dataset(settings)
     tables = find_tables(settings, ("qrels", "corpus"))
@@ -92,6 +95,7 @@ def _read_queries(
     seed: int = 0,
     keep_unjudged: bool = False,
     keep_unanswerable: bool = False,
+    holdout: bool = False,
 ) -> tuple[Dataset, Qrels]:
     """Returns a dataset whose corpus is not read yet, and the judgments of all known queries."""
     rules = settings.build_rules()
@@ -114,12 +118,13 @@ def _read_queries(
         Corpus(
             tables.corpus, rules, settings.text_fields, settings.parent_field, {**tables.parents}
         ),
-        sample_queries(kept_queries, limit, seed),
+        [],
         model_labelled=model_labelled,
         qrels=tables.qrels,
         other_tables=[tables.queries],
+        is_holdout=holdout,
     )
-    dataset.counts["queries_beyond_limit"] = len(kept_queries) - len(dataset.queries)
+    dataset.select_queries(kept_queries, limit, seed)
     dataset.counts["unjudged_queries"] = unjudged_count
     if unanswerable_count:
         dataset.counts["unanswerable_queries"] = unanswerable_count

@@ -126,6 +126,9 @@ class DatasetSettings(ReaderSettings, FeedSettings):
     split: str = DEFAULT_SPLIT
     """The file to read in the `qrels/` directory under `path`. With any other source of judgments,
     a value other than the default is an error."""
+    holdout: float = Field(default=0, ge=0, lt=1, exclude_if=lambda value: not value)
+    """The share of the queries that only `run --holdout` evaluates, selected by a hash of the
+    case-folded text, or of a feed's user id. A decision on the other queries is provisional."""
     text_fields: Names = ()
     """The fields that rankers read; by default the title and the text. A dotted name refers to a
     nested field."""

@@ -40,7 +40,7 @@ from harness.rankers.retrieval.popularity import PopularityFallback
 from harness.rankers.settings import CANDIDATES, BuildContext
 from harness.results.documents import DocumentLookup
 from harness.results.loading import load_result
-from harness.results.output_directory import check_output_directory
+from harness.results.output_directory import HOLDOUT_DIRECTORY, check_output_directory
 from harness.results.result import Result
 from harness.results.storage import PageRenderer, save_result
 
@@ -88,12 +88,13 @@ class DatasetRun:
         base_directory: Path,
         store_path: Path,
         limit: int | None,
+        holdout: bool,
         progress: Progress,
         file_name: str | None,
     ) -> None:
         self.experiment, self._base_directory = experiment, base_directory
         self._store_path, self._progress = store_path, progress
-        self.dataset = load_run_dataset(self.experiment, limit)
+        self.dataset = load_run_dataset(self.experiment, limit, holdout)
         self.initial_run = create_run(self.experiment, self.dataset, limit, file_name)
 
     def check_previous(self, previous: Result | None) -> None:
@@ -112,7 +113,9 @@ class DatasetRun:
                     SingleBatchPolicy(self.dataset.answerable_queries, [CANDIDATES])
                 )
         if "hits" in self.initial_run.hashes:  # their text may change while earlier datasets run
-            self.dataset = load_run_dataset(self.experiment, self.initial_run.limit)
+            self.dataset = load_run_dataset(
+                self.experiment, self.initial_run.limit, self.initial_run.is_holdout
+            )
 
     async def plan_calls(self, fresh_run: FreshRun | None, *, offline: bool) -> Plan:
         try:
@@ -252,6 +255,7 @@ class ExperimentRun:
         source: str | Path | Mapping[str, Any],
         *,
         limit: int | None = None,
+        holdout: bool = False,
         store: str | Path | None = None,
         fresh: bool = False,
         progress: Progress | None = None,
@@ -269,15 +273,17 @@ class ExperimentRun:
                     base_directory,
                     self._store_path,
                     limit,
+                    holdout,
                     _add_progress_prefix(name, progress),
                     source.name if isinstance(source, Path) else None,
                 )
-        self._fresh_run = None
+        self._holdout, self._fresh_run = holdout, None
         if fresh:
             initial_runs = [run.initial_run for run in self._runs.values()]
             hashes = "".join(item.hashes["configuration"] for item in initial_runs)
+            name = str(source.resolve()) if isinstance(source, Path) else hashes
             self._fresh_run = FreshRun(
-                str(source.resolve()) if isinstance(source, Path) else hashes,
+                name + " --holdout" * holdout,
                 min(item.limit or sys.maxsize for item in initial_runs),
             )
 
@@ -304,6 +310,10 @@ class ExperimentRun:
         """
         if offline and self._fresh_run:
             raise InputError("--offline sends nothing, and --fresh sends every call: choose one")
+        if self._holdout:
+            out = out and out / HOLDOUT_DIRECTORY
+            if against and (against / HOLDOUT_DIRECTORY).is_dir():
+                against /= HOLDOUT_DIRECTORY
         input_paths = {path for run in self._runs.values() for path in iter_paths(run.experiment)}
         previous_results = {}
         for index, (name, run) in enumerate(self._runs.items()):

@@ -30,7 +30,11 @@ _SUITE_COLUMNS = ("name", "text", "place", "family")  # as hashed in the receipt
 _NO_RECALL = "a judge grades only the pooled top results, which give no recall"
 
 
-def load_run_dataset(experiment: Experiment, limit: int | None) -> Dataset:
+def load_run_dataset(experiment: Experiment, limit: int | None, holdout: bool = False) -> Dataset:
+    if holdout and not experiment.dataset.holdout:
+        raise InputError(
+            "--holdout needs a share of held-out queries, such as holdout = 0.3 under [dataset]"
+        )
     nodes = experiment.nodes
     runs = {name: source for name, node in nodes.items() for source in node.list_run_files()}
     searches_corpus = any(node.searches_corpus for node in nodes.values())
@@ -41,13 +45,14 @@ def load_run_dataset(experiment: Experiment, limit: int | None) -> Dataset:
         keep=None if searches_corpus or searches_engine else (),
         limit=limit,
         seed=experiment.seed,
+        holdout=holdout,
         keep_unjudged=experiment.judge is not None,
         keep_unanswerable=experiment.cutoff is not None,
         exempt_columns=DOCUMENTS.columns if searches_engine else (),
     )
     if searches_corpus or _reads_run_documents(experiment):
         dataset.require_corpus()
-    if not (dataset.corpus.has_file or dataset.counts["queries_beyond_limit"]):
+    if not (dataset.corpus.has_file or dataset.has_hidden_queries):
         _check_judged_run_ids(dataset)
     if experiment.candidates.window_days and not dataset.feed:
         raise InputError("candidates.window_days needs interactions under [dataset]")
@@ -108,6 +113,7 @@ def create_run(
         clicks=cast(Manifest | None, dataset.click_manifest),
         feed=describe_feed(dataset),
         limit=limit if dataset.counts["queries_beyond_limit"] else None,
+        is_holdout=dataset.is_holdout,
         has_judgments=bool(dataset.qrels) or any(dataset.judgments.values()),
         audit=load_audit(dataset, experiment.judge),
     )

@@ -56,7 +56,7 @@ def load_audit(dataset: Dataset, judge: JudgeSettings | None) -> Audit | None:
     audit = read_audit(tables, settings.grade_map, max([*scale, *existing]))
     query_ids = audit.query_ids
     queries = [query for query in dataset.queries if query.id in query_ids]
-    if not (queries or dataset.counts["queries_beyond_limit"]):
+    if not (queries or dataset.has_hidden_queries):
         sides = (
             (tables[0].name, sorted(query_ids)),
             ("the queries", [q.id for q in dataset.queries]),
@@ -73,7 +73,7 @@ def load_audit(dataset: Dataset, judge: JudgeSettings | None) -> Audit | None:
         {query.id: part[query.id] for query in queries if query.id in part}
         for part in (audit.blanks, audit.withheld)
     )
-    unknown_count = 0 if dataset.counts["queries_beyond_limit"] else len(query_ids) - len(queries)
+    unknown_count = 0 if dataset.has_hidden_queries else len(query_ids) - len(queries)
     return Audit(grades, blanks, audit.is_grading_file, unknown_count, withheld)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from harness._utils.formatting import normalize_query
 from harness._utils.settings import validate_settings
 from harness._utils.values import as_list, require_known
-from harness.clicks.settings import normalize_query
 from harness.core import InputError
 from harness.data.readers import Source, as_text
 from harness.data.settings import ReaderSettings

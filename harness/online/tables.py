@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness._utils.formatting import normalize_query
 from harness._utils.settings import Names
 from harness._utils.values import require_known, suggest_name
 from harness.clicks import logs
 from harness.clicks.audit import Audit, audit_logs
-from harness.clicks.settings import LogSettings, normalize_query
+from harness.clicks.settings import LogSettings
 from harness.core import InputError
 from harness.data.column_mapping import require_mapped_columns
 from harness.data.readers import Source, Table, TableSchema, normalize_name

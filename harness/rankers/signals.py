@@ -5,9 +5,10 @@ from typing import override
 from pydantic import Field, PositiveFloat
 
 from harness._utils.concurrency import measure_call
+from harness._utils.formatting import normalize_query
 from harness.clicks.audit import audit_logs, compute_boosts, find_head_queries
 from harness.clicks.manifest import TRAFFIC_FIELD
-from harness.clicks.settings import LogSettings, normalize_query
+from harness.clicks.settings import LogSettings
 from harness.core import InputError
 from harness.data.timestamps import format_timestamp
 from harness.rankers.learned.ranker import check_leak, is_boosted, list_learned

@@ -92,7 +92,7 @@ declare_stored_keys(
 )
 declare_stored_keys(
     Run,
-    "experiment_file unanswerable_records "
+    "experiment_file unanswerable_records is_holdout earlier_system_count "
     "experiment systems metric_names baseline test seed hashes counts cases clicks limit "
     "spent_usd unpriced_calls unconfirmed_usd is_cap_reached race has_judgments judge audit feed "
     "records",

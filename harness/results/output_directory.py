@@ -38,6 +38,7 @@ SUMMARY, RECORDS, RECEIPT, REPORT = (
 JUDGMENTS, PER_QUERY = "judgments.qrels", "per_query.csv"
 _FILE_NAMES = SUMMARY, RECORDS, RECEIPT, REPORT, PER_QUERY, JUDGMENTS
 INCOMPLETE_DIRECTORY, FAILED_DIRECTORY, LIMIT_PREFIX = "incomplete", "failed", "limit-"
+HOLDOUT_DIRECTORY = "holdout"
 # The receipt has no hash of the report, since the `report` command redraws it.
 _REPORT_SIGNATURE = b"<title>Reranker report"
 

@@ -93,7 +93,10 @@ def _decide_system(
 
 def _decide_run(summary: Summary, assessment: Assessment | None) -> Decision:
     decision = Decision(
-        outcome="inconclusive", system=None, provisional=summary.labels.is_provisional, reasons=[]
+        outcome="inconclusive",
+        system=None,
+        provisional=summary.labels.is_provisional or summary.is_tuning_run,
+        reasons=[],
     )
     if not assessment:
         return decision

@@ -11,7 +11,7 @@ from harness._utils.imports import get_bundled_path
 from harness._utils.values import describe_id_mismatch, require_known, suggest_name
 from harness.core import InputError
 from harness.data.corpus import DOCUMENTS, Corpus
-from harness.data.dataset import Dataset, sample_queries
+from harness.data.dataset import Dataset
 from harness.data.eligibility.rules import Access, EligibilityRules
 from harness.data.feeds import USER_FIELD, Feed
 from harness.data.feeds.log import (
@@ -140,13 +140,14 @@ def _read_users(
     return users
 
 
-def load_feed(settings: DatasetSettings, limit: int | None, seed: int) -> Dataset:
+def load_feed(settings: DatasetSettings, limit: int | None, seed: int, holdout: bool) -> Dataset:
     """Reads a feed. Each user with an unseen, eligible item from `split_time` on is a query.
 
     Args:
         settings: The `[dataset]` table.
         limit: The size of a random sample of those users.
         seed: The seed of that sample.
+        holdout: Load the held-out users instead of the others.
     """
     require_known(settings.columns, _VALID_COLUMNS, "column")
     if settings.name == BUNDLED_FEED:
@@ -164,7 +165,7 @@ def load_feed(settings: DatasetSettings, limit: int | None, seed: int) -> Datase
     feed = Feed(
         split_time, events, users, _read_availability(corpus, settings), events.compute_hash()
     )
-    dataset = _split_feed(Dataset(settings, corpus, [], qrels=[table]), feed, limit, seed)
+    dataset = _split_feed(Dataset(settings, corpus, [], qrels=[table]), feed, limit, seed, holdout)
     dataset.other_tables = user_tables
     return dataset
 
@@ -188,17 +189,21 @@ def create_training_dataset(dataset: Dataset, seed: int) -> Dataset:
     return _split_feed(dataset, earlier_feed, settings.training_users, seed)
 
 
-def _split_feed(source: Dataset, feed: Feed, limit: int | None, seed: int) -> Dataset:
+def _split_feed(
+    source: Dataset, feed: Feed, limit: int | None, seed: int, holdout: bool = False
+) -> Dataset:
     """Moves the events of `feed` from its `split_time` on out of its history, into judgments."""
     is_earlier = feed.history.times < feed.split_time
     later = feed.history.select_events(~is_earlier)
     feed = replace(feed, history=feed.history.select_events(is_earlier))
     corpus = _select_available(source.corpus, feed.availability, feed.split_time)
-    dataset = Dataset(source.settings, corpus, [], qrels=source.qrels, feed=feed)
+    dataset = Dataset(
+        source.settings, corpus, [], qrels=source.qrels, feed=feed, is_holdout=holdout
+    )
     users = _list_scorable_users(dataset, feed, later)
     dataset.counts["unjudged_queries"] = len(later.user_ids) - len(users)
-    dataset.queries = [_create_query(u, dataset, feed) for u in sample_queries(users, limit, seed)]
-    dataset.counts["queries_beyond_limit"] = len(users) - len(dataset.queries)
+    dataset.select_queries(users, limit, seed)
+    dataset.queries = [_create_query(user, dataset, feed) for user in dataset.queries]
     dataset.set_judgments(
         {q.id: dict.fromkeys(sorted(later.list_items(q.id)), 1.0) for q in dataset.queries}
     )

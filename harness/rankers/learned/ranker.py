@@ -14,12 +14,12 @@ import pandas as pd
 from pydantic import Field, JsonValue, ValidationError
 
 from harness._utils.concurrency import measure_call, run_in_thread
+from harness._utils.formatting import normalize_query
 from harness._utils.hashing import create_rng
 from harness._utils.settings import Names
 from harness._utils.values import suggest_name
 from harness.backends.call import CallContext
 from harness.clicks.logs import FEATURE_PREFIX
-from harness.clicks.settings import normalize_query
 from harness.clicks.storage import LABELS_FILE, find_label_directories, read_column
 from harness.core import InputError
 from harness.data.readers import normalize_name
