@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -41,8 +41,9 @@ class ServiceSettings(Settings):
     shadow: bool = False
     """Whether to return the input order at once, and rerank in the background."""
     shadow_log: Path = Path("shadow.jsonl")
-    """The JSON Lines file of shadow mode. A line has `time`, `request_id`, `query`, `baseline`,
-    `order`, `fell_back`, `skipped`, `error`, `latency_ms` and `cost_usd`."""
+    """The JSON Lines file of shadow mode. A line has `time`, `request_id`, `query`, `tenant`,
+    `groups`, `query_fields`, `baseline`, `order`, `fell_back`, `skipped`, `error`, `latency_ms`,
+    `cost_usd` and any `scores`. `dataset.shadow_log` loads it."""
     circuit_failures: PositiveInt = 5
     """After a stage is late, fails or only times out on this many consecutive queries, it falls
     back with no call. Invalid replies do not count."""
@@ -150,13 +151,15 @@ class QueryDispatcher:
                 self.worker.submit_coroutine(self._await_query(pending))
             raise
 
-    def run_in_shadow(self, pending: PendingQuery, log: ShadowLog, request_id: object) -> Ranking:
+    def run_in_shadow(
+        self, pending: PendingQuery, log: ShadowLog, request: Mapping[str, object]
+    ) -> Ranking:
         parsed, ranking_input = pending.parsed, pending.parsed.ranking_input
 
         async def log_ranking() -> None:
             ranking = await self._await_query(pending)
             baseline = parsed.restore_ids(ranking_input.ids)
-            log.write_entry(request_id, ranking_input.query, baseline, ranking)
+            log.write_entry(request, baseline, ranking)
 
         self.worker.submit_coroutine(log_ranking())
         skipped = Ranking(parsed.restore_ids(ranking_input.ids), is_skipped=True)

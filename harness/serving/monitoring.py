@@ -7,7 +7,7 @@ import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -117,12 +117,11 @@ class ShadowLog:
             raise InputError(f"shadow_log {path}: {error.strerror}") from None
 
     def write_entry(
-        self, request_id: object, query: str, baseline: Sequence[object], ranking: Ranking
+        self, request: Mapping[str, object], baseline: Sequence[object], ranking: Ranking
     ) -> None:
+        """`request` is the result of `describe_request`."""
         entry = {
-            "time": datetime.now(UTC).isoformat(),
-            "request_id": _convert_to_json(request_id),
-            "query": query,
+            **request,
             "baseline": baseline,
             "order": ranking.order,
             "fell_back": ranking.fell_back,
@@ -131,6 +130,10 @@ class ShadowLog:
             "latency_ms": ranking.latency_ms,
             "cost_usd": ranking.cost_usd,
         }
+        if ranking.scores:
+            entry["scores"] = list(map(_convert_to_json, ranking.scores))
+        if ranking.returned_count is not None:
+            entry["returned_count"] = ranking.returned_count
         try:
             self._append_bytes(json.dumps(entry, default=str).encode() + b"\n")
         except OSError as error:
@@ -146,10 +149,44 @@ class ShadowLog:
             file.write(content)
 
 
+def describe_request(
+    request_id: object,
+    query: str,
+    snippets: object,
+    tenant: object,
+    groups: object,
+    query_fields: Mapping[str, object] | None,
+) -> dict[str, object]:
+    """The part of a shadow log's line that is known on arrival. The values are copies, since the
+    caller may change its objects before the line is written."""
+    request = {
+        "time": datetime.now(UTC).isoformat(),
+        "request_id": _convert_to_json(request_id),
+        "query": query,
+        "tenant": _convert_to_json(tenant),
+        "groups": _convert_to_json(groups),
+        "query_fields": {str(k): _convert_to_json(v) for k, v in (query_fields or {}).items()},
+    }
+    if isinstance(snippets, list | tuple) and any(isinstance(item, str) for item in snippets):
+        request["ids_are_indices"] = True
+    return request
+
+
+def _convert_object(value: object) -> object:
+    """A set of groups or a numpy array becomes a list, and any other object its text."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Set):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, Collection) and type(value) is not bytes else str(value)
+
+
 def _convert_to_json(value: object) -> object:
     """Returns `value` if JSON can represent it, otherwise its text, or None if `str` raises."""
     with suppress(Exception):
-        return json.loads(json.dumps(value, allow_nan=False, default=str))
+        return json.loads(json.dumps(value, allow_nan=False, default=_convert_object))
     with suppress(Exception):
         return str(value)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,7 +22,7 @@ from harness.serving.dispatcher import (
     QueryDispatcher,
     ServiceSettings,
 )
-from harness.serving.monitoring import ShadowLog
+from harness.serving.monitoring import ShadowLog, describe_request
 
 if TYPE_CHECKING:
     from harness.serving.snippets import Snippets
@@ -109,9 +109,9 @@ class Reranker:
             query_fields: The values for the system's `instruction`, by name.
             request_id: Written to the shadow log.
         """
-        pending = self._start_query(query, snippets, tenant, groups, query_fields)
         if self._shadow_log:
-            return self._dispatcher.run_in_shadow(pending, self._shadow_log, request_id)
+            return self._run_in_shadow(query, snippets, tenant, groups, query_fields, request_id)
+        pending = self._start_query(query, snippets, tenant, groups, query_fields)
         return self._dispatcher.wait_for_query(pending)
 
     async def rerank_async(
@@ -125,9 +125,9 @@ class Reranker:
         request_id: object = None,
     ) -> Ranking:
         """`rerank`, without blocking the caller's event loop."""
-        pending = self._start_query(query, snippets, tenant, groups, query_fields)
         if self._shadow_log:
-            return self._dispatcher.run_in_shadow(pending, self._shadow_log, request_id)
+            return self._run_in_shadow(query, snippets, tenant, groups, query_fields, request_id)
+        pending = self._start_query(query, snippets, tenant, groups, query_fields)
         return await self._dispatcher.wait_for_query_async(pending)
 
     def get_counters(self) -> dict[str, float]:
@@ -185,6 +185,24 @@ class Reranker:
     def _get_lock(self) -> threading.Lock:
         """Returns this process's lock: one that is held during a fork stays locked in the child."""
         return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _run_in_shadow(
+        self,
+        query: str,
+        snippets: Snippets,
+        tenant: object,
+        groups: object,
+        query_fields: Mapping[str, object] | None,
+        request_id: object,
+    ) -> Ranking:
+        assert self._shadow_log
+        # Both are read twice.
+        snippets = list(snippets) if isinstance(snippets, Iterator) else snippets
+        groups = list(groups) if isinstance(groups, Iterator) else groups
+        pending = self._start_query(query, snippets, tenant, groups, query_fields)
+        query = pending.parsed.ranking_input.query
+        request = describe_request(request_id, query, snippets, tenant, groups, query_fields)
+        return self._dispatcher.run_in_shadow(pending, self._shadow_log, request)
 
     def _start_query(
         self, query: str, snippets: Snippets, tenant: object, groups: object, query_fields: object
