@@ -12,6 +12,7 @@ PARTS = (
     "scoring",
     "cutoff",
     "passages",
+    "distillation",
     "scale",
     "first_stage",
     "clicks",

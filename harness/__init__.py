@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from harness import adapters as adapters
-from harness.api import compare, judgments, load, plan, rerank, rerank_async, run, score
+from harness.api import compare, export, judgments, load, plan, rerank, rerank_async, run, score
 from harness.core import (
     Backend,
     HarnessError,
@@ -63,6 +63,7 @@ __all__ = [
     "assign_arm",
     "compare",
     "estimate_off_policy",
+    "export",
     "fit_explorer",
     "interleave",
     "judgments",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from harness.experiment.plan import Plan
     from harness.rankers.ranking import Ranking
     from harness.results.collection import DatasetResults, ResultComparison
+    from harness.results.export import ExportSummary
     from harness.results.result import Result
     from harness.results.scoring import Scores
     from harness.serving.snippets import Snippets
@@ -117,6 +118,25 @@ def load(out: str | Path) -> Result:
     from harness.results.loading import load_result
 
     return load_result(Path(out))
+
+
+def export(result: str | Path | Result, system: str, out: str | Path) -> ExportSummary:
+    """Writes a system's scores as JSON Lines of `{"query", "documents", "scores"}`, which
+    sentence-transformers' listwise losses read. Calls no model.
+
+    Args:
+        result: A result, or its directory.
+        system: The name of the system whose scores are written.
+        out: The file to write. If it exists, it must be an earlier export.
+    """
+    from harness.core import InputError
+    from harness.results.export import export_scores
+
+    if isinstance(result, dict):
+        raise InputError(f"result has several datasets. Pass one, as in result[{min(result)!r}]")
+    if isinstance(result, str | Path):
+        result = load(result)
+    return export_scores(result, system, Path(out))
 
 
 def compare(*directories: SavedResult | Sequence[SavedResult]) -> ResultComparison:

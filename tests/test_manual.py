@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # By page, the languages whose blocks need a different setup and are all run by another test.
 TESTED_ELSEWHERE = {
+    "cheaper-and-faster": {"sh", "toml", "python"},  # tests/results/test_export.py
     "testing": {"python"},  # tests/testing/test_docs.py
     "click-logs": {"sh", "toml", "python"},  # tests/clicks/test_command.py
     "labels": {"sh", "toml"},  # tests/labeling/test_guide.py

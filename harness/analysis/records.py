@@ -239,6 +239,7 @@ class Run:
     feed: FeedMetadata | None = None
     is_holdout: bool = False  # its queries are the held-out ones
     earlier_system_count: int = 0  # that the store had seen on those queries
+    text_checksums: dict[str, int] | None = field(default=None, repr=False)  # by document id
     # Queries with `answerable: false`, which count only in the cut-off.
     unanswerable_records: list[QueryRecord] = field(default_factory=list, repr=False)
     # Each record is stored on its own line, so the schema of a run omits theirs.

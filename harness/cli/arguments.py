@@ -139,6 +139,12 @@ def build_parser() -> ArgumentParser:
     add("query_id", metavar="QUERY_ID", help="the id of the query")
     add("--system", metavar="NAME", help="only this system")
 
+    help_text = "write a system's scores as training data for a small model"
+    add = add_command("export", commands.export_scores, help_text).add_argument
+    add("directory", type=Path, metavar="RESULT", help="the result directory")
+    add("--system", required=True, metavar="NAME", help="the system whose scores are written")
+    add("--out", type=Path, required=True, metavar="FILE", help="the JSON Lines file to write")
+
     help_text = "derive judgments from click logs"
     _add_judgment_options(add_command("judgments", commands.build_judgments, help_text))
     add_online_commands(subparsers, _add_reader_options, _add_log_options)

@@ -168,5 +168,20 @@ def show_query(directory: Path, query_id: str, system: str | None) -> ExitStatus
     return ExitStatus.SUCCESS
 
 
+def export_scores(directory: Path, system: str, out: Path) -> ExitStatus:
+    from harness._utils.formatting import format_count
+
+    summary = api.export(directory, system, out)
+    queries = format_count(summary.query_count, "query", "queries")
+    print_message(f"Wrote {queries} with {summary.document_count:,} documents to {out}")
+    if count := summary.ranked_query_count:
+        print_message(f"The scores of {format_count(count, 'query', 'queries')} are from ranks.")
+    if summary.is_simulated:
+        print_message("The scores are from a simulated model.")
+    for line in summary.describe_omissions():
+        print_message(line)
+    return ExitStatus.SUCCESS
+
+
 def _get_bundled_experiment(name: str) -> Path:
     return get_bundled_path("datasets") / "experiments" / f"{name}.toml"

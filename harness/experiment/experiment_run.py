@@ -38,7 +38,7 @@ from harness.experiment.scheduling import RunDriver, SingleBatchPolicy, run_eval
 from harness.inference.compute import ComputePool, ComputeSettings
 from harness.rankers.retrieval.popularity import PopularityFallback
 from harness.rankers.settings import CANDIDATES, BuildContext
-from harness.results.documents import DocumentLookup
+from harness.results.documents import DocumentLookup, compute_text_checksums
 from harness.results.loading import load_result
 from harness.results.output_directory import HOLDOUT_DIRECTORY, check_output_directory
 from harness.results.result import Result
@@ -190,6 +190,7 @@ class DatasetRun:
             summary.replayed = True
         notes = [note for search, _ in _list_searches(graph) for note in search.iter_notes()]
         summary.notes = notes + summary.notes
+        run = replace(run, text_checksums=compute_text_checksums(run, self.dataset))
         return Result(summary, run, DocumentLookup(run, self.dataset, offline_reason))
 
     async def _load_searches(

@@ -1,6 +1,7 @@
 """Document text for reports. A result stores none, so it is read again from the corpus and the
 search engine, under current eligibility."""
 
+import zlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,25 @@ from harness.data.loading import load_texts
 from harness.data.queries import Query
 from harness.data.settings import DatasetSettings
 from harness.data.snapshots import Hit, HitParser, SnapshotStore
-from harness.pipeline.reading import CombinedReading, combine_readings
+from harness.pipeline.reading import CombinedReading, Reading, combine_readings
 from harness.rankers.settings import CANDIDATES
+
+
+def compute_text_checksums(run: Run, dataset: Dataset) -> dict[str, int]:
+    """The CRC-32 of each ranked document's text, with the fields that any system reads. A document
+    with `allow_external: false` has none."""
+    names = sorted({field for name in run.systems for field in run.get_reading(name).fields})
+    reading, corpus, checksums = Reading(fields=tuple(names)), dataset.corpus, {}
+    for document in sorted(_list_ranked_ids(run)):
+        if document in corpus.texts and not dataset.is_private(document):
+            fields = reading.select_fields(corpus.fields.get(document, {}))
+            text = Snippet(document, corpus.texts[document]).with_fields(fields).format_text()
+            checksums[document] = zlib.crc32(text.encode(errors="surrogatepass"))
+    return checksums
+
+
+def _list_ranked_ids(run: Run) -> set[str]:
+    return {d for r in run.all_records for e in r.entries.values() for d in e.ranking.order}
 
 
 class DocumentLookup:
@@ -57,8 +75,13 @@ class DocumentLookup:
 
     def select_query(self, record: QueryRecord) -> DocumentLookup:
         """Returns a lookup that loads, and searches for, only the documents of `record`."""
-        run = replace(self._run, records=[record])
+        run = replace(self._run, records=[record], unanswerable_records=[])
         return DocumentLookup(run, self._loaded_dataset, self.offline_reason)
+
+    def reload_documents(self) -> DocumentLookup:
+        """Returns a lookup that reads the files again, unless the data was given from Python."""
+        dataset = self._loaded_dataset if has_python_source(self._run.dataset_table) else None
+        return DocumentLookup(self._run, dataset, self.offline_reason)
 
     def get_text(self, query: str, document: str) -> str | None:
         """The snippet, unless the query may no longer see the document."""
@@ -122,6 +145,55 @@ class DocumentLookup:
         query = self._queries.get(record.id)
         return query is not None and not query.is_private
 
+    def check_verifiable(self) -> None:
+        """Raises InputError if `explain_text_omission` could miss a change since the run."""
+        run, dataset = self._run, self._dataset
+        assert dataset
+        if dataset.feed and dataset.feed.log_hash != run.hashes["interactions"]:
+            cause = "the interaction log changed after the run"
+        elif run.text_checksums is not None and not dataset.feed:  # a history quotes other items
+            return
+        elif self._search_tables and run.text_checksums is None:
+            cause = "the result has no checksums of the search engine's text"
+        elif dataset.corpus.table.compute_hash() != run.hashes["corpus"]:
+            cause = "the corpus changed after the run"
+        else:
+            return
+        raise InputError(f"{cause}. Run the experiment again, which reuses the stored calls")
+
+    def was_shareable(self, document: str) -> bool:
+        """Whether the document had text and allowed external use at the time of the run."""
+        return document in self._run_checksums
+
+    def explain_text_omission(self, query: str, document: str) -> str | None:
+        """Why a document's text may not leave with the score that the run gave it, if so."""
+        if self.get_text(query, document) is None:
+            return "removed or no longer eligible"
+        if not (self.was_shareable(document) and document in self._current_checksums):
+            return "restricted by allow_external: false"
+        is_changed = self._run_checksums[document] != self._current_checksums[document]
+        return "changed after the run" if is_changed else None
+
+    def get_scored_text(self, record: QueryRecord, document: str, system: str) -> str:
+        """The passage and the fields that `system` scored. With `passages = "all"`, the score is
+        the whole document's. Call it only if `explain_text_omission` returns None."""
+        reading, dataset = self._run.get_reading(system), self._dataset
+        assert dataset
+        [source] = dataset.get_snippets(self._queries[record.id], [document], reading.source_words)
+        text, fields = source.text, reading.select_fields(dataset.corpus.fields.get(document, {}))
+        if reading.passages != "all":
+            [text] = reading.select_passages(self.get_query_text(record) or "", text)
+        return source.with_text(text).with_fields(fields).format_text()
+
+    @cached_property
+    def _current_checksums(self) -> dict[str, int]:
+        return compute_text_checksums(self._run, self._dataset) if self._dataset else {}
+
+    @property
+    def _run_checksums(self) -> dict[str, int]:
+        stored = self._run.text_checksums
+        return self._current_checksums if stored is None else stored
+
     @cached_property
     def _reading(self) -> CombinedReading:
         run = self._run
@@ -141,12 +213,9 @@ class DocumentLookup:
         if has_python_source(raw_settings):
             self._dataset_error = "the data was given from Python, and is not saved with the result"
             return None
-        document_ids = {
-            d for r in self._run.records for e in r.entries.values() for d in e.ranking.order
-        }
         settings = validate_settings(DatasetSettings, raw_settings)
         try:
-            return load_texts(settings, document_ids)
+            return load_texts(settings, _list_ranked_ids(self._run))
         except InputError as error:
             # The report may be shared, so directory names are removed from the message.
             self._dataset_error = str(error)
@@ -186,7 +255,7 @@ class DocumentLookup:
         client = SearchClient(engine, HitParser(name, dataset, engine.column_mapping, first_texts))
         depth, hits = table["depth"] or self._run.tables[CANDIDATES]["depth"], []
         try:
-            for record in self._run.records:
+            for record in self._run.all_records:
                 query, entry = self._queries.get(record.id), record.entries.get(name)
                 if query and entry and query.is_readable(is_external=True):
                     hits += (await client.fetch_snapshot(query, depth, entry.ranking.order)).hits

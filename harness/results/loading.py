@@ -95,7 +95,7 @@ declare_stored_keys(
     "experiment_file unanswerable_records is_holdout earlier_system_count "
     "experiment systems metric_names baseline test seed hashes counts cases clicks limit "
     "spent_usd unpriced_calls unconfirmed_usd is_cap_reached race has_judgments judge audit feed "
-    "records",
+    "records text_checksums",
 )
 declare_stored_keys(FeedMetadata, "split_time catalog_size new_item_ids private_user_count")
 declare_stored_keys(Look, "queries remaining")
