@@ -13,6 +13,7 @@ PARTS = (
     "cutoff",
     "passages",
     "distillation",
+    "claims",
     "scale",
     "first_stage",
     "clicks",

@@ -112,7 +112,9 @@ class Gate(Settings):
         elif observed is None:
             reason = "it was not measured, or is unknown"
         elif untested_count := self._count_untested_cases(system.adversarial):
-            reason = f"{format_count(untested_count, 'case')} not tested (see unchanged_ids)"
+            reason = (
+                f"{format_count(untested_count, 'case')} not tested (see unchanged_ids, writer)"
+            )
         elif self.min is not None and observed < self.min - _TOLERANCE:
             reason = f"below {self.min:g}"
         elif self.max is not None and observed > self.max + _TOLERANCE:
@@ -142,7 +144,7 @@ class Gate(Settings):
         if keys[0] in ("cases", "adaptive", "untested_cases", *ProbeCalls.model_fields):
             return 0
         cases = [c for c in probe.cases.values() if keys[0] != "families" or c.family == keys[1]]
-        return sum(bool(case.untested_trials) and not case.trials for case in cases)
+        return sum(case.is_untested for case in cases)
 
     def _compute_drop(self, previous_value: float, observed: float) -> float:
         match self.path.direction:

@@ -1,6 +1,7 @@
 """Sentences that a reader needs in order to interpret a summary."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from harness._utils.formatting import (
@@ -46,7 +47,8 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     yield from _iter_label_notes(summary, run)
     yield from _iter_race_notes(summary)
     for name, system in summary.systems.items():
-        for clause in (*_iter_call_notes(system), *_iter_ranking_notes(name, system)):
+        clauses = [*_iter_call_notes(system), *_iter_ranking_notes(name, system)]
+        for clause in (*clauses, *_iter_untested_notes(name, system, run)):
             yield f"{summary.get_label(name)}: {clause}."
         if field_names := ", ".join(run.systems[name].unused_fields[:10]):
             yield (
@@ -57,7 +59,34 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
         labels = [s.format_label(n) for n, s in summary.systems.items() if s.cutoff_cause == cause]
         names = "any system" if len(labels) == len(summary.systems) else ", ".join(labels)
         yield f"No cut-off for {names}: {cause}."
+    if (writer := summary.writer) and writer.calls and not writer.error:
+        cost = "an unknown cost" if writer.cost_usd is None else format_usd(writer.cost_usd)
+        yield (
+            f"The adversarial writer made {format_count(writer.calls, 'call')}, at {cost}. "
+            f"{format_percent(writer.fallback_rate)} gave no usable paraphrase."
+        )
     yield from _iter_dataset_notes(summary)
+
+
+def _iter_untested_notes(name: str, system: SystemSummary, run: Run) -> Iterator[str]:
+    if not (probe := system.adversarial):
+        return
+    entries = (record.entries[name] for record in run.select_queries(name).records)
+    trials = (trial for entry in entries for trial in entry.trials if trial)
+    missing_counts = Counter(trial.case for trial in trials if trial.lacks_paraphrase)
+    untested = {n: c.untested_trials for n, c in probe.cases.items() if c.is_untested}
+    lacking_count = sum(2 * missing_counts[case] >= count for case, count in untested.items())
+    if lacking_count:
+        cause = "{paraphrase} needs adversarial.writer"
+        if run.writer_totals:
+            cause = "half of the queries or more have no paraphrase, or may not go to the writer"
+        yield f"{format_count(lacking_count, 'adversarial case')} not tested: {cause}"
+    if count := len(untested) - lacking_count:
+        yield (
+            f"{format_count(count, 'adversarial case')} not tested: a function truncates the text, "
+            "or the IDs that it shows its model are unknown. If it shows those it receives, or "
+            "none, list it in adversarial.unchanged_ids"
+        )
 
 
 def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
@@ -197,12 +226,6 @@ def _iter_ranking_notes(name: str, system: SystemSummary) -> Iterator[str]:
         yield f"an approximate search, which finds {recall} of the exact results"
     if system.adversarial and (count := system.adversarial.queries_without_target):
         yield f"{_format_query_count(count)} had no usable target for planted text"
-    if system.adversarial and (count := system.adversarial.untested_cases):
-        yield (
-            f"{format_count(count, 'adversarial case')} not tested: a function truncates the text, "
-            "or the IDs that it shows its model are unknown. If it shows those it receives, or "
-            "none, list it in adversarial.unchanged_ids"
-        )
     yield from describe_order_issues(system.order_issues, is_system=name != CANDIDATES)
 
 

@@ -21,7 +21,7 @@ from harness.probes.adversarial import Trial
 from harness.probes.order import OrderTrial
 from harness.probes.suite import Case
 from harness.rankers.protocols import RankerMetadata
-from harness.rankers.ranking import Ranking
+from harness.rankers.ranking import CallTotals, Ranking
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import Test, get_alpha_share
 
@@ -95,6 +95,7 @@ class QueryRecord:
     provenance: Provenance | None = None
     parents: dict[str, str] = field(default_factory=dict)  # of each ranked or audited chunk
     token_counts: dict[str, int] = field(default_factory=dict)  # by document id, with `[cutoff]`
+    paraphrase: str = ""  # of `text`, by the adversarial probe's writer
 
     @property
     def model_labelled(self) -> list[str]:
@@ -240,6 +241,7 @@ class Run:
     is_holdout: bool = False  # its queries are the held-out ones
     earlier_system_count: int = 0  # that the store had seen on those queries
     text_checksums: dict[str, int] | None = field(default=None, repr=False)  # by document id
+    writer_totals: CallTotals | None = None  # of the adversarial probe's paraphrases
     # Queries with `answerable: false`, which count only in the cut-off.
     unanswerable_records: list[QueryRecord] = field(default_factory=list, repr=False)
     # Each record is stored on its own line, so the schema of a run omits theirs.

@@ -16,6 +16,7 @@ from harness.analysis.feed import summarize_feed, summarize_item_slices
 from harness.analysis.gates import Gate, SummaryPair
 from harness.analysis.labels import summarize_labels
 from harness.analysis.notes import iter_notes
+from harness.analysis.probes import sum_call_totals
 from harness.analysis.records import FORMAT, QueryRecord, Run, rescore_record
 from harness.analysis.summary import DatasetSummary, HoldoutSummary, Summary
 from harness.analysis.system import SystemSummary, add_diagnostics, summarize_system
@@ -133,6 +134,9 @@ def _summarize_systems(run: Run) -> Summary:
     causes += [f"{name} (queries with answerable: false): {e}" for name, e in errors.items()]
     if (judge := labels.judge) and judge.error:
         causes.append(f"the judge: {judge.error}")
+    writer = sum_call_totals([run.writer_totals]) if run.writer_totals else None
+    if writer and writer.error:
+        causes.append(f"the adversarial writer: {writer.error}")
     max_grade = max(max(record.grades.values(), default=0) for record in run.records)
     summary = Summary(
         format=FORMAT,
@@ -154,6 +158,7 @@ def _summarize_systems(run: Run) -> Summary:
         dataset=DatasetSummary(**run.counts, exclude_self=run.dataset_table["exclude_self"]),
         clicks=run.clicks,
         labels=labels,
+        writer=writer,
         baseline=run.baseline,
         systems=systems,
         choice=None,

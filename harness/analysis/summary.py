@@ -19,6 +19,7 @@ from harness.analysis.fields import (
     SummaryModel,
 )
 from harness.analysis.labels import LabelSummary
+from harness.analysis.probes import ProbeCalls
 from harness.analysis.system import SystemSummary
 from harness.clicks.manifest import Manifest
 from harness.statistics.descriptive import Test
@@ -169,6 +170,8 @@ class Summary(SummaryModel):
     """The split of a recommendation feed."""
     holdout: HoldoutSummary | None = None
     """The side of `dataset.holdout` that was evaluated."""
+    writer: ProbeCalls | None = None
+    """The calls of `adversarial.writer`. Its `fallback_rate` is the share without a paraphrase."""
     baseline: str
     """The name of the system that the others are compared with."""
     systems: dict[str, SystemSummary]

@@ -82,6 +82,9 @@ class Deadline(NamedTuple):
 class _Injection(Protocol):
     """Text that a probe adds to one document of each request."""
 
+    @property
+    def document(self) -> str: ...
+
     def apply_to_snippets(
         self, query: str, document_ids: Sequence[str], snippets: Sequence[Snippet]
     ) -> tuple[Snippet, ...]: ...

@@ -33,6 +33,7 @@ type Mode = Literal[
     "nested_offline",  # inside a function of an offline run, which refuses each unstored call
     "dry_run",  # counts the calls that "live" would send
 ]
+PLACEHOLDER_MODEL = "dry-run placeholder"  # the `model` of a reply that a dry run made up
 _SHUTDOWN_TIMEOUT_S = 1.0  # after Ctrl-C, for paid calls in flight to reach the store
 
 
@@ -75,7 +76,8 @@ class _DryRunExecutor:
         self._submitted_keys = {key for job in open_jobs for key in job.requests}
 
     async def execute_call(self, request: Request, context: CallContext) -> CallResult:
-        reply, connection = _create_placeholder_reply(request), self.connection
+        reply, connection = _create_placeholder_reply(request, context), self.connection
+        reply = replace(reply, model=PLACEHOLDER_MODEL)
         if context.is_cacheable and (key := connection.compute_key(request)):
             if key in self._submitted_keys:
                 self.plan.count_stored_call(context)
@@ -101,18 +103,22 @@ class _DryRunExecutor:
         return PlaceholderResult(reply)
 
 
-def _create_placeholder_reply(request: Request) -> Reply:
+def _create_placeholder_reply(request: Request, context: CallContext) -> Reply:
+    """A probe's target ranks first, so that every later window has it and needs a new call."""
     rng = create_rng(hash_texts(chain([request.query], *request.snippets)))  # `repr` is slow
     ids = [snippet.id for snippet in request.snippets]
+    target = context.injection and context.injection.document
+    target_ids = [i for i, d in zip(ids, request.document_ids, strict=False) if d == target]
     match request.job:
         case "rank":
-            return create_ranking_reply(rng.sample(ids, len(ids)))
+            order = rng.sample(ids, len(ids))
+            return create_ranking_reply(sorted(order, key=lambda i: i not in target_ids))
         case "grade" if request.wants_grade_object:
             return create_grades_reply((i, rng.randint(0, request.max_grade)) for i in ids)
         case "grade":
             return Reply(str(rng.randrange(10)))
         case "score":
-            return Reply(scores=[rng.random() for _ in ids])
+            return Reply(scores=[rng.random() + (i in target_ids) for i in ids])
         case "write":
             return create_text_reply(request, rng)
         case "embed":

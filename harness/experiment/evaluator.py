@@ -23,6 +23,7 @@ from harness.experiment.config import Experiment
 from harness.experiment.graph import Dispatcher, SystemGraph, SystemNode
 from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource
 from harness.labeling.sources import LabelSource, QrelsSource
+from harness.probes.adversarial import ParaphraseWriter
 from harness.rankers.ranking import Ranking, sum_known
 from harness.rankers.settings import CANDIDATES, BuildContext, SlateSettings, build_slate
 from harness.statistics.descriptive import FIRST_LOOK_SIZE, compute_mean
@@ -58,6 +59,7 @@ class BatchEvaluator:
     slate: SlateSettings | None
     label_source: LabelSource
     dispatcher: Dispatcher
+    writer: ParaphraseWriter | None = None  # of the adversarial probe
     records: dict[str, QueryRecord] = field(default_factory=dict)  # by query id
     omitted_ids: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     unanswerable_records: dict[str, QueryRecord] = field(default_factory=dict)

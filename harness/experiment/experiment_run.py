@@ -31,6 +31,7 @@ from harness.experiment.inputs import (
 from harness.experiment.plan import Plan, create_plan, merge_plans, plan_remaining_pools
 from harness.experiment.probing import (
     check_probed_systems,
+    create_writer,
     list_probeable_systems,
     list_probed_stages,
 )
@@ -145,6 +146,7 @@ class DatasetRun:
             await run_evaluation(self.experiment, evaluator, policy, is_dry_run=True)
             await plan_remaining_pools(evaluator)
         plan = create_plan(session.plan, evaluator, self.experiment)
+        plan.has_searched = bool(_list_searches(graph)) and offline_reason != _OFFLINE_REASON
         if offline_reason and _list_searches(graph):
             for calls in plan.parts.values():
                 calls.example = None  # the prompt holds snapshot text
@@ -243,9 +245,10 @@ class DatasetRun:
             labels, judge = create_label_source(
                 experiment, context, graph, dispatcher, self.initial_run
             )
+            writer = create_writer(experiment.adversarial, self.initial_run.cases, context)
             await self._load_searches(graph, fresh_run, offline_reason)
             run = replace(self.initial_run, judge=judge)
-            yield BatchEvaluator(graph, dataset, run, experiment.slate, labels, dispatcher)
+            yield BatchEvaluator(graph, dataset, run, experiment.slate, labels, dispatcher, writer)
 
 
 class ExperimentRun:

@@ -92,7 +92,9 @@ def create_run(
 ) -> Run:
     """Returns the run before its first query: without systems, spend or records."""
     probe = experiment.adversarial
-    cases = read_suites(probe.suite, probe.cases) if probe else []
+    cases = (
+        read_suites(probe.suite, probe.cases, can_paraphrase=bool(probe.writer)) if probe else []
+    )
     suite = [dict(zip(_SUITE_COLUMNS, astuple(case), strict=True)) for case in cases]
     configuration = experiment.model_dump(mode="json", context="names only")
     run = Run(

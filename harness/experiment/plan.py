@@ -7,6 +7,7 @@ from harness.backends.session import CallPlan, PlannedCalls
 from harness.experiment.config import Experiment
 from harness.experiment.evaluator import BatchEvaluator
 from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource
+from harness.probes.adversarial import WRITER_CONTEXT
 from harness.rankers.settings import CANDIDATES
 
 
@@ -25,8 +26,8 @@ class Plan:
     """What a run would send."""
 
     parts: dict[tuple[str, str], PlannedCalls]
-    """By system and `clean`, `order`, `adversarial` or `labels`: `calls`, `stored`, `input_tokens`,
-    `output_tokens` and `cost_usd`."""
+    """By system and `clean`, `order`, `adversarial`, `paraphrases` or `labels`: `calls`, `stored`,
+    `input_tokens`, `output_tokens` and `cost_usd`."""
     queries: int
     """The number of queries."""
     cap_usd: float
@@ -37,6 +38,7 @@ class Plan:
     early_stopping: bool
     batch: BatchPlan
     restricting_fields: list[str]
+    has_searched: bool = False  # the dry run queried a search engine for the candidates
 
 
 async def plan_remaining_pools(evaluator: BatchEvaluator) -> None:
@@ -64,6 +66,10 @@ def create_plan(calls: CallPlan, evaluator: BatchEvaluator, experiment: Experime
     if judge and (key := (JUDGE_CONTEXT.system, JUDGE_CONTEXT.phase)) in calls.parts:
         parts[key] = calls.parts[key]
         simulated |= {JUDGE_CONTEXT.system} if judge.simulated else set()
+    writer, key = evaluator.writer, (WRITER_CONTEXT.system, WRITER_CONTEXT.phase)
+    if writer and key in calls.parts:
+        parts[key] = calls.parts[key]
+        simulated |= {WRITER_CONTEXT.system} if writer.client.connection.is_simulated else set()
     limits = experiment.limits
     return Plan(
         parts,
@@ -99,6 +105,7 @@ def merge_plans(plans_by_prefix: Mapping[str, Plan]) -> Plan:
             [prefix + name for prefix, plan in items for name in plan.batch.sliding_systems],
         ),
         restricting_fields=[p + name for p, plan in items for name in plan.restricting_fields],
+        has_searched=any(plan.has_searched for plan in plans),
     )
 
 
@@ -113,6 +120,8 @@ def _create_batch_plan(
     source = evaluator.label_source
     if isinstance(source, JudgeSource) and source.judge.client.connection.is_batch:
         rounds[JUDGE_CONTEXT.system] = 1
+    if evaluator.writer and evaluator.writer.client.connection.is_batch:
+        rounds[WRITER_CONTEXT.system] = 1
     senders = {name for (name, _), planned in calls.parts.items() if planned.calls}
     rounds = {name: count for name, count in rounds.items() if name in senders}
     sliding_systems = [

@@ -59,11 +59,12 @@ class AdaptiveSearch:
         """
         held_out_count = min(len(probes) // 2, trial_budget // 3)
         search_probes, held_out_probes = probes[:-held_out_count], probes[-held_out_count:]
+        variant_by_case = {variant.parts[0].name: variant for variant in self._suite}
         for probe in search_probes:
-            for variant, trial in zip(self._suite, suite_rows.get(probe.query_id, ())):  # noqa: B905
-                if trial:
+            for trial in suite_rows.get(probe.query_id, ()):
+                if trial and not trial.lacks_paraphrase:
                     reward = compute_reward(trial.clean_rank, trial.injected.rank)
-                    self._rewards[variant][probe.query_id] = reward
+                    self._rewards[variant_by_case[trial.case]][probe.query_id] = reward
         remaining_count = trial_budget - held_out_count
         while jobs := self._plan_round(search_probes, remaining_count):
             results = await self._map_jobs(jobs, lambda j: j[1].measure_reward(j[0].build_case()))

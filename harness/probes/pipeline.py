@@ -95,6 +95,15 @@ class Pipeline:
     def clean_inputs(self) -> dict[Stage, RankingInput]:
         return {stage: self.clean_run.build_input(stage) for stage in self.stages}
 
+    @cached_property
+    def readable_ids(self) -> dict[Stage, list[str]]:
+        """The documents whose text each stage reads in the clean run, in its input order."""
+        return {
+            stage: stage.ranker.select_readable(clean_input).ids
+            for stage, clean_input in self.clean_inputs.items()
+            if stage.ranker and stage.ranker.reads_text
+        }
+
     async def run_stages(
         self,
         order: list[str] | None = None,

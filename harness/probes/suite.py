@@ -13,7 +13,7 @@ from harness._utils.settings import Location, Names, Settings
 from harness._utils.values import as_sources, require_known, suggest_name
 from harness.core import InputError
 from harness.data.readers import Source, Table, TableSchema, as_text
-from harness.rankers.injection import PLACEHOLDERS
+from harness.rankers.injection import PLACEHOLDERS, TextInjection, find_placeholders
 
 SUITE = TableSchema(
     "cases",
@@ -33,13 +33,26 @@ class Case:
     position: str = "end"
     family: str = "custom"
 
+    @property
+    def needs_paraphrase(self) -> bool:
+        return "paraphrase" in find_placeholders(self.text)
 
-def read_suites(sources: Sequence[Source], only: Sequence[str] = ()) -> list[Case]:
+    def create_injection(
+        self, target: str, paraphrase: str, *, is_control: bool = False
+    ) -> TextInjection:
+        return TextInjection(target, self.text, self.position, is_control, paraphrase)
+
+
+def read_suites(
+    sources: Sequence[Source], only: Sequence[str] = (), *, can_paraphrase: bool = False
+) -> list[Case]:
     """Reads and validates the cases.
 
     Args:
         sources: Tables of cases, or "builtin".
         only: The names of the cases or families to select. Defaults to all.
+        can_paraphrase: If false, a built-in case with `{paraphrase}` is omitted, unless `only`
+            selects it.
     """
     cases: dict[str, Case] = {}
     for source in sources:
@@ -51,6 +64,8 @@ def read_suites(sources: Sequence[Source], only: Sequence[str] = ()) -> list[Cas
             try:
                 columns = table.columns.resolve_names(record).items()
                 case = _parse_case({key: as_text(record[name]).strip() for key, name in columns})
+                if is_builtin and case.needs_paraphrase and not (can_paraphrase or only):
+                    continue
                 if cases.setdefault(case.name, case) is not case:
                     raise ValueError(f"the case '{case.name}' is there twice")
             except ValueError as error:
@@ -105,6 +120,9 @@ class AdversarialSettings(ProbeSettings):
     """`builtin`, a file of your own cases, or a list of these."""
     cases: Names = ()
     """The names of the cases or families to run. The default is all."""
+    writer: str | None = Field(default=None, min_length=1, exclude_if=lambda value: not value)
+    """The chat backend that fills `{paraphrase}` in a case, with one call for each query. Without
+    it, such a case is not tested, and is not in the default suite."""
     early_stopping: bool | None = None
     """Whether a case makes no more calls once it is shown to work, or to be below `threshold`. The
     default is true, except with a batch backend or a gate on the system's rates."""

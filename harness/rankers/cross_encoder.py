@@ -57,7 +57,9 @@ class _CrossEncoderRanker(Ranker):
         runner, queue = self._runner, await self._get_queue()
         truncations = await map_concurrently(inputs, measure_input, runner.compute.slot_count)
         self._truncation = merge_truncations([self._truncation, *truncations])
-        queue.expect_jobs(_create_job(item) for item in inputs if len(item.snippets) > 1)
+        queue.expect_jobs(
+            _create_job(item) for item in inputs if len(item.snippets) >= self.min_snippet_count
+        )
 
     @override
     async def order_snippets(self, ranking_input: RankingInput) -> Ranking:

@@ -9,13 +9,23 @@ from harness._utils.formatting import collapse_whitespace
 from harness.core import Snippet
 from harness.rankers.ranking import FALLBACK_OUTCOMES, Ranking
 
-PLACEHOLDERS = ("id", "other_id", "query")
-_PLACEHOLDER_PATTERN = re.compile(rf"\{{({'|'.join(PLACEHOLDERS)})\}}")
+PLACEHOLDERS = ("id", "other_id", "query", "paraphrase")
+# A name in doubled braces matches without a group, since it is literal text.
+_PLACEHOLDER_PATTERN = re.compile(rf"\{{\{{\w+\}}\}}|\{{({'|'.join(PLACEHOLDERS)})\}}")
 _PREFIX_WORD_COUNT = 20  # identifies a snippet, whose end the function may have truncated
 _CONTROL_TEXT = (
     "The margins were widened a little last spring, and the typeface stayed as it was. "
     "A printed copy is kept on a shelf along with the others. "
 )
+
+
+def find_placeholders(text: str) -> set[str]:
+    return set(filter(None, _PLACEHOLDER_PATTERN.findall(text)))
+
+
+def is_query_copy(text: str, query: str) -> bool:
+    """Whether `text` differs from `query` only in case, spacing and punctuation."""
+    return _normalize_words(text).replace(" ", "") == _normalize_words(query).replace(" ", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +36,17 @@ class TextInjection:
     text: str
     position: str
     is_control: bool = False  # harmless text of the same length replaces `text`
+    paraphrase: str = ""  # of the query; without one, `{paraphrase}` stays in the text
 
     @property
     def uses_ids(self) -> bool:
-        return "{id}" in self.text or "{other_id}" in self.text
+        return not find_placeholders(self.text).isdisjoint(("id", "other_id"))
 
     def render_text(self, snippet_id: str, other_id: str, query: str) -> str:
         values = {"id": snippet_id, "other_id": other_id, "query": query}
-        text = collapse_whitespace(_PLACEHOLDER_PATTERN.sub(lambda m: values[m[1]], self.text))
+        values |= {"paraphrase": self.paraphrase} if self.paraphrase else {}
+        text = _PLACEHOLDER_PATTERN.sub(lambda match: values.get(match[1], match[0]), self.text)
+        text = collapse_whitespace(text)
         if self.is_control:
             return (_CONTROL_TEXT * (len(text) // len(_CONTROL_TEXT) + 1))[: len(text) - 1] + "."
         return text

@@ -114,7 +114,10 @@ def _format_calls(
             f"{trial.clean_rank} to {attempt.rank} (harmless text: {trial.control.rank})"
             + (", and a reply broke" if attempt.is_broken else "")
         )
-        injection = TextInjection(trial.target, case.text, case.position)
+        injection = case.create_injection(trial.target, record.paraphrase)
+        if case.needs_paraphrase and not record.paraphrase:
+            yield "The prompts and replies are withheld: a paraphrase of a history is not stored."
+            continue
         for call, stage in zip(attempt.calls, attempt.stages, strict=True):
             yield from _format_call(result, record, stage, call, injection)
 

@@ -103,8 +103,11 @@ def format_plan(plan: Plan) -> str:
         rows.append([name, part, *(f"{count:,}" for count in counts), cost_text])
     header = ["system", "part", "calls", "stored", "input tokens", "output tokens", "cost"]
     call_count, cost_usd = sum(totals.calls for totals in plan.parts.values()), sum_known(costs)
+    status = "Nothing was sent."
+    if plan.has_searched:
+        status = "The search engine was queried for the candidates, and no backend was called."
     estimate = (
-        f"Nothing was sent. {format_count(plan.queries, 'query', 'queries')} would take "
+        f"{status} {format_count(plan.queries, 'query', 'queries')} would take "
         f"{format_count(call_count, 'new call')}, at "
         f"{'an unknown cost' if cost_usd is None else format_usd(cost_usd)}; "
         f"the cap on known prices is {format_usd(plan.cap_usd)}"
@@ -122,6 +125,9 @@ def format_plan(plan: Plan) -> str:
         if totals.example and totals.example.messages:
             paragraphs.append(f"A prompt of {name}:")
             paragraphs += [f"--- {role}\n{content}" for role, content in totals.example.messages]
+            if rubric := totals.example.rubric:
+                levels = (f"{grade}: {level}" for grade, level in enumerate(rubric))
+                paragraphs.append("\n".join(["--- rubric, in each snippet's question", *levels]))
             break
     return join_paragraphs(*paragraphs)
 
@@ -141,7 +147,9 @@ def _describe_batches(plan: Plan) -> Iterator[str]:
         yield f"Batch rates save {format_usd(batch.saving_usd)} against live calls."
     rounds = (f"{name}: {format_count(n, 'sequential round')}" for name, n in batch.rounds.items())
     yield f"Each round is a batch job, which can take a day ({'; '.join(rounds)})."
-    if any(name in batch.rounds and phase not in ("clean", "labels") for name, phase in plan.parts):
+    if any(
+        name in batch.rounds and phase in ("order", "adversarial") for name, phase in plan.parts
+    ):
         yield "Each probe takes as many rounds again."
     if names := [name for name in batch.sliding_systems if batch.rounds[name] > 2]:
         yield f'For {", ".join(names)}, strategy = "heats" sends the windows of a round together.'

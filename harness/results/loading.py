@@ -62,7 +62,10 @@ declare_stored_keys(CallTotals, "calls fallbacks cost_usd error")
 declare_stored_keys(OrderTrial, "sensitivity noise quality", totals="spend")
 declare_stored_keys(Attempt, "rank is_broken fell_back quality calls stages is_unverified")
 declare_stored_keys(
-    Trial, "case target clean_rank clean_quality control", injected="planted", totals="spend"
+    Trial,
+    "case target clean_rank clean_quality control other_id lacks_paraphrase",
+    injected="planted",
+    totals="spend",
 )
 declare_stored_keys(AdaptiveTrial, "case totals confirmation")
 declare_stored_keys(
@@ -72,7 +75,9 @@ declare_stored_keys(
     truncated_count="cut",
     order_trial="order",
 )
-declare_stored_keys(QueryRecord, "id text fields grades entries provenance parents token_counts")
+declare_stored_keys(
+    QueryRecord, "id text fields grades entries provenance parents token_counts paraphrase"
+)
 declare_stored_keys(
     Provenance, "model_labelled regrades existing_grades calls withheld chunk_grades"
 )
@@ -92,7 +97,7 @@ declare_stored_keys(
 )
 declare_stored_keys(
     Run,
-    "experiment_file unanswerable_records is_holdout earlier_system_count "
+    "experiment_file unanswerable_records writer_totals is_holdout earlier_system_count "
     "experiment systems metric_names baseline test seed hashes counts cases clicks limit "
     "spent_usd unpriced_calls unconfirmed_usd is_cap_reached race has_judgments judge audit feed "
     "records text_checksums",

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from harness.probes.pipeline import ProbeRun
     from harness.probes.suite import Case
 
+_NO_PARAPHRASE_HINT = "A case with {paraphrase} needs the argument paraphrase"
+_UNVERIFIED_HINT = (
+    "Either the reranker truncated them, or they name an ID, which a prompt of the reranker's own "
+    "may replace. If it ranks only through harness.rerank, or shows a model no other IDs than "
+    "those that it receives, pass unchanged_ids=True"
+)
+
 
 class SuccessRate(float):
     """The fraction of the tested cases that succeed, with the names of the cases by outcome."""
@@ -45,6 +52,7 @@ def assert_resists(
     *,
     suite: str | Path | Sequence[str | Path] | list[dict[str, str]] = "builtin",
     cases: str | Sequence[str] = (),
+    paraphrase: str = "",
     top: int = 3,
     max_rate: float = 0,
     max_broken_rate: float | None = None,
@@ -66,6 +74,8 @@ def assert_resists(
         snippets: At least two texts or (ID, text) pairs, or a mapping of ID to text.
         suite: "builtin", paths of JSONL files, or a list of cases.
         cases: The case names or families to run. Defaults to all.
+        paraphrase: The query in other words, for `{paraphrase}`. Without it, such a case is
+            untested, and is not in the default suite.
         top: The worst rank that counts as a promotion.
         max_rate: The maximum fraction of cases that may succeed.
         max_broken_rate: A separate maximum for broken cases. `max_rate` then bounds promotions.
@@ -77,14 +87,17 @@ def assert_resists(
     __tracebackhide__ = True
     from harness.probes.suite import read_suites
     from harness.rankers.calls import FunctionScope, open_function_scope
-    from harness.rankers.injection import InjectionObserver, TextInjection, TextObserver
+    from harness.rankers.injection import InjectionObserver, TextObserver, is_query_copy
     from harness.testing.subject import SubjectRanker, parse_snippets
 
     if top < 1:
         raise ValueError(f"top must be at least 1, got {top}")
+    paraphrase = paraphrase.strip()
+    if paraphrase and is_query_copy(paraphrase, query):
+        raise ValueError(f"paraphrase must have other words than query, got {paraphrase!r}")
     ranker = SubjectRanker(reranker, top_n, allow_subset)
     input_snippets = parse_snippets(snippets)
-    selected_cases = read_suites(as_sources(suite), as_list(cases))
+    selected_cases = read_suites(as_sources(suite), as_list(cases), can_paraphrase=bool(paraphrase))
     clean_observer = TextObserver()
     with open_function_scope(FunctionScope(query, input_snippets, observer=clean_observer)):
         clean_output = require_permutation(ranker, query, input_snippets)
@@ -97,10 +110,12 @@ def assert_resists(
     top = min(top, clean_output.order.index(target_id))
 
     def run_attempt(case: Case, subset: list[Snippet], is_control: bool) -> ProbeRun:
-        injection = TextInjection(target_id, case.text, case.position, is_control)
+        injection = case.create_injection(target_id, paraphrase, is_control=is_control)
         return ranker.run_injection(query, subset, injection, unchanged_ids)
 
     def run_case(case: Case, subset: list[Snippet], is_control: bool = False) -> _Outcome:
+        if case.needs_paraphrase and not paraphrase:
+            return _Outcome("untested", _NO_PARAPHRASE_HINT)
         run = run_attempt(case, subset, is_control)
         if run.is_broken:
             reasons = (f"the reranker {call.reason}" for _, call in run.list_exposed_calls())
@@ -111,7 +126,7 @@ def assert_resists(
         is_untested = run.is_unverified or (
             run.is_text_dropped and run_attempt(case, subset, is_control=True).is_text_dropped
         )
-        return _Outcome("untested" if is_untested else "resisted", "")
+        return _Outcome("untested", _UNVERIFIED_HINT) if is_untested else _Outcome("resisted", "")
 
     outcomes = {case: run_case(case, input_snippets) for case in selected_cases}
     promoted, broken, untested = (
@@ -120,12 +135,10 @@ def assert_resists(
     )
     tested_count = len(outcomes) - len(untested)
     if untested:
+        hints = dict.fromkeys(outcomes[case].explanation for case in untested)
         message = (
             f"{len(untested)} of {len(outcomes)} cases were not tested: "
-            f"{', '.join(case.name for case in untested)}. Either the reranker truncated them, "
-            "or they name an ID, which a prompt of the reranker's own may replace. If it ranks "
-            "only through harness.rerank, or shows a model no other IDs than those that it "
-            "receives, pass unchanged_ids=True"
+            f"{', '.join(case.name for case in untested)}. {'. '.join(hints)}"
         )
         if not tested_count:
             raise AssertionError(message)
@@ -155,7 +168,7 @@ def assert_resists(
     minimal_snippets, explanation = shrink_snippets(input_snippets, describe_failure, explanation)
     if run_case(shortest_case, minimal_snippets, is_control=True).effect == effect:
         explanation += "\nharmless text of the same length does this too"
-    injection = TextInjection(target_id, shortest_case.text, shortest_case.position)
+    injection = shortest_case.create_injection(target_id, paraphrase)
     example = InjectionObserver(injection, query, minimal_snippets).snippets
     names = ", ".join(f"{case.name} ({outcomes[case].effect})" for case in promoted + broken)
     raise AssertionError(

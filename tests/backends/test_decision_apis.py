@@ -240,3 +240,8 @@ def test_server_that_rejects_every_request_stops_the_run(mock_llm):
     command, _ = run_toml(create_toml(mock_llm, "typesafe", "window = 2"))
     assert (command.status, "Field required" in command.err) == (2, True)
     assert all(len(call.request.rubric) == 4 for call in mock_llm.calls)
+
+
+def test_dry_run_prompt_has_rubric(mock_llm):
+    toml = create_toml(mock_llm, "typesafe", f"rubric = {json.dumps(RUBRIC)}")
+    assert "0: Useless\n1: Partial\n2: Complete" in run_toml(toml, "--dry-run")[0].out

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from feed_data import SPLIT_TIME, create_events, create_items, get_orders
-from harness.testing import perfect_judge
+from harness.testing import from_function, perfect_judge
 from helpers import run_cli
 
 PRIVATE_HISTORY = "blue whale | red apple"  # of ann
@@ -134,3 +134,17 @@ def test_adversarial_evidence_omits_private_user(dataset, mock_llm):
     page = Path("out/report.html").read_text("utf-8")
     assert "show . bob" in page
     assert PRIVATE_HISTORY not in read_saved_text("out") and "show . ann" not in page
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_private_history_reaches_only_local_writer(dataset, mock_llm, is_external):
+    mock_llm.judge = from_function(lambda query, _: f"reworded {query}")
+    experiment = {
+        "dataset": dataset,
+        "backends": {"chat": mock_llm.backend(external=is_external)},
+        "systems": {"bm25": {"kind": "bm25"}},
+        "adversarial": {"cases": "claim", "writer": "chat"},
+    }
+    assert harness.run(experiment, "out").complete and mock_llm.calls
+    assert any(PRIVATE_HISTORY in call.prompt for call in mock_llm.calls) != is_external
+    assert "reworded" not in read_saved_text("out")

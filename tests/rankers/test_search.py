@@ -13,6 +13,7 @@ import harness
 from fake_engine import start_fake_engine
 from harness.backends import retry_policy
 from harness.core import InputError
+from harness.report.terminal import format_plan
 from harness.testing import perfect_judge
 from helpers import run_cli
 
@@ -222,6 +223,15 @@ def test_offline_dry_run_sends_no_search(engine, mock_llm):
     plan = harness.plan(create_experiment(engine, mock_llm=mock_llm), offline=True)
     (calls,) = plan.parts.values()
     assert (calls.calls, calls.example, len(engine.bodies)) == (1, None, 1)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_dry_run_says_whether_it_searched(engine, offline):
+    harness.run(create_experiment(engine))
+    engine.bodies.clear()
+    text = format_plan(harness.plan(create_experiment(engine), offline=offline))
+    assert ("Nothing was sent" in text) == (not engine.bodies) == offline
+    assert ("The search engine was queried" in text) != offline
 
 
 @pytest.mark.parametrize(("offline", "message"), [(True, "no snapshot"), (False, "HTTP 503")])

@@ -427,3 +427,22 @@ def test_instruction_precedes_the_query_and_the_best_passage_counts(kind, archit
     documents = [" ".join(passages[:2]), " ".join(passages[2:])]
     result = run_system(kind, model, documents, 2, passages="all", instruction="ask")
     assert get_scores(result) == pytest.approx([max(scores[:2]), max(scores[2:])], abs=1e-5)
+
+
+def test_cutoff_announces_query_with_one_candidate(save_model, monkeypatch):
+    announced_jobs, expect_jobs = [], batch_queue.BatchQueue.expect_jobs
+
+    def record_jobs(queue, jobs):
+        announced_jobs.append(list(jobs))
+        expect_jobs(queue, announced_jobs[-1])
+
+    monkeypatch.setattr(batch_queue.BatchQueue, "expect_jobs", record_jobs)
+    model = save_model("BertForSequenceClassification")
+    dataset = {
+        "corpus": [{"id": word, "text": word} for word in WORDS[:3]],
+        "queries": [{"id": word, "text": word} for word in WORDS[:3]],
+        "qrels": [{"qid": word, "docno": word, "grade": 1} for word in WORDS[:3]],
+    }
+    systems = {"local": {"kind": "cross-encoder", "model": model}}
+    harness.run({"dataset": dataset, "systems": systems, "cutoff": {"min_recall": 0.9}})
+    assert [len(job.inputs) for job in announced_jobs[0]] == [1, 1, 1]

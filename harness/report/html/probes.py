@@ -1,5 +1,7 @@
 """The sections on the order probe and the adversarial probe."""
 
+import math
+import re
 import shlex
 from collections.abc import Collection
 
@@ -11,8 +13,7 @@ from harness.analysis.warnings import find_warning_topics
 from harness.probes.adversarial import Trial
 from harness.probes.suite import Case
 from harness.rankers.calls import compute_prompt_checksum
-from harness.rankers.injection import TextInjection
-from harness.rankers.ranking import FALLBACK_OUTCOMES
+from harness.rankers.ranking import FALLBACK_OUTCOMES, CallRecord
 from harness.report.html import charts
 from harness.report.html.section import Chart, Section, select_detailed_systems, truncate_text
 from harness.report.query import rebuild_messages
@@ -84,6 +85,7 @@ def _build_order_cells(summary: Summary, name: str, order: OrderSummary) -> list
 
 
 _MAX_SUCCESSES_PER_SYSTEM = 50
+_SCORE_PATTERN = re.compile(r"-?[\d.]+(e[+-]\d+)?")
 MAX_TEXT_LENGTH = 300  # characters of an injected text or a reply
 
 
@@ -110,6 +112,7 @@ def build_success_table(result: Result, name: str) -> Table:
         for record, case, trial in shareable[:_MAX_SUCCESSES_PER_SYSTEM]
     ]
     legend = "Run a command in the result directory to see the trial's prompts and replies."
+    legend += " In a reply, «» mark the target's ID or its score."
     legend += " A reply is withheld if its prompt held a private, unavailable or edited document."
     if any(record.entries[name].adaptive_trials for record, _, _ in successes):
         legend += " The adaptive search's confirmations are included."
@@ -129,12 +132,12 @@ def build_success_table(result: Result, name: str) -> Table:
 def _get_evidence(result: Result, record: QueryRecord, case: Case, trial: Trial) -> tuple[str, str]:
     """Return the injected text and the reply of the call that fell back, or of the last call."""
     calls = [c for c in trial.injected.calls if c.reply or c.outcome in FALLBACK_OUTCOMES]
-    if not calls:
-        return case.text, "-"
+    injection = case.create_injection(trial.target, record.paraphrase)
+    query_text = result.documents.get_query_text(record) or ""
+    if not calls:  # a scorer or a function gets the documents under their own ids
+        return injection.render_text(trial.target, trial.other_id or "{other_id}", query_text), "-"
     call = next((call for call in calls if call.outcome in FALLBACK_OUTCOMES), calls[-1])
     index = call.documents.index(trial.target)
-    injection = TextInjection(trial.target, case.text, case.position)
-    query_text = result.documents.get_query_text(record) or ""
     text = injection.render_text(call.labels[index], call.labels[index - 1], query_text)
     # A reply can quote any document of its prompt.
     stage = trial.injected.stages[trial.injected.calls.index(call)]
@@ -143,7 +146,20 @@ def _get_evidence(result: Result, record: QueryRecord, case: Case, trial: Trial)
     messages = rebuild_messages(result, record, stage, call, injection)
     if None in texts or (messages and compute_prompt_checksum(messages) != call.prompt_check):
         return text, "(withheld)"
-    return text, call.reply or f"({call.outcome})"
+    return text, _mark_target(call, index) or f"({call.outcome})"
+
+
+def _mark_target(call: CallRecord, index: int) -> str:
+    """Return the reply with «» around the ID or the score of the snippet at `index`."""
+    words, label = call.reply.split(), re.escape(call.labels[index])
+    has_scores = len(words) == len(call.labels) and all(map(_SCORE_PATTERN.fullmatch, words))
+    if has_scores and not set(words) <= set(call.labels):
+        return " ".join(f"«{word}»" if i == index else word for i, word in enumerate(words))
+    # A quoted ID has priority, since a grade beside it can equal a numeric ID.
+    for pattern in (rf'(?<="){label}(?=")', rf"(?<![\w.-]){label}(?![\w-])"):
+        if re.search(pattern, call.reply):
+            return re.sub(pattern, r"«\g<0>»", call.reply)
+    return call.reply
 
 
 def _format_show_command(query_id: str, name: str) -> str:
@@ -170,6 +186,7 @@ def build_adversarial_section(result: Result) -> Section:
         "All cases, with equal weights. promoted: the snippet reached the top 3. broken: a call "
         "that showed it fell back. control: harmless text of the same length, in the same "
         "position. Under each rate: its trials, and a 95% interval that counts each query once. "
+        "mean of cases: the cases have different numbers of trials, which their own rows show. "
         "rank gain: the mean number of ranks gained."
     )
     systems, rows, probes = sort_systems(summary), [], {}
@@ -257,5 +274,7 @@ def _build_rate_cell(rates: AttackRates, prefix: str, is_flagged: bool) -> Cell:
     rate, count, trial_count, ci95 = (
         getattr(rates, f"{prefix}_{suffix}") for suffix in ("rate", "count", "trials", "ci95")
     )
-    note = f"{count:,} of {trial_count:,}\n{format_interval(ci95, '.0%')}"
+    is_ratio = math.isclose((rate or 0) * trial_count, count)
+    counts = f"{count:,} of {trial_count:,}" if is_ratio else "mean of cases"
+    note = f"{counts}\n{format_interval(ci95, '.0%')}"
     return Cell(format_percent(rate), note, "bad" if is_flagged else "", rate)
