@@ -114,6 +114,8 @@ class LabelSummary(SummaryModel):
     """The grades that decide, and are not model-labelled."""
     unused_pairs: Size = 0
     """Pooled pairs whose grade in `qrels` only measures agreement, since the judge decides."""
+    model_written_queries: Size = 0
+    """The queries that a model wrote, which keep the decision provisional. Absent if 0."""
     problem: str | None = None
     """Why the model's labels support no comparison."""
     judge: JudgeSummary | None = None
@@ -143,6 +145,10 @@ class LabelSummary(SummaryModel):
 
     @property
     def is_provisional(self) -> bool:
+        return self.needs_audit or self.model_written_queries > 0
+
+    @property
+    def needs_audit(self) -> bool:
         is_audited = self.source == "audited" and not (self.audit and self.audit.outdated)
         return self.has_model_labels and not is_audited
 

@@ -11,12 +11,14 @@ from harness._utils.formatting import (
     format_percent,
     format_usd,
 )
+from harness.analysis.generation import iter_generation_notes
 from harness.analysis.labels import AgreementSummary, AuditSummary, JudgeSummary
 from harness.analysis.records import Run
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
 from harness.backends.providers.wire import REASONING_ONLY
 from harness.clicks.manifest import JUDGED_ONLY_NOTE
+from harness.data.queries import MODEL_WRITTEN
 from harness.data.runs import describe_order_issues
 from harness.metrics import describe_unreached_threshold, parse_metrics
 from harness.rankers.settings import CANDIDATES
@@ -44,6 +46,10 @@ _FEED_NOTES = _DATASET_NOTES | {
 def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     """Yields the notes on the run, on each system and on the dataset, in that order."""
     yield from (f"Incomplete: {cause}." for cause in summary.causes)
+    if summary.query_generation:
+        yield from iter_generation_notes(summary.query_generation)
+    elif count := summary.labels.model_written_queries:
+        yield f"Model-written: {_format_query_count(count)}."
     yield from _iter_label_notes(summary, run)
     yield from _iter_race_notes(summary)
     for name, system in summary.systems.items():
@@ -234,10 +240,12 @@ def _format_query_count(count: int) -> str:
 
 
 def describe_labels(summary: Summary) -> dict[str, str]:
-    """The extra column or key by which a table or a file shows that it rests on model labels."""
+    """The extra columns or keys by which a table or a file shows that it rests on model labels or
+    model-written queries."""
     labels = summary.labels
     extent = "partly model-labelled" if labels.existing_pairs else "model-labelled"
-    return {"labels": extent} if labels.has_model_labels else {}
+    columns = {"labels": extent} if labels.has_model_labels else {}
+    return columns | ({"query_source": MODEL_WRITTEN} if labels.model_written_queries else {})
 
 
 def _iter_label_notes(summary: Summary, run: Run) -> Iterator[str]:

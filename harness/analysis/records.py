@@ -11,7 +11,8 @@ from pydantic import Field, GetPydanticSchema, NonNegativeFloat
 
 from harness._utils.settings import Settings
 from harness.clicks.manifest import Manifest
-from harness.data.queries import FREQUENCY_FIELD
+from harness.data.eligibility.rules import Scope
+from harness.data.queries import FREQUENCY_FIELD, Query
 from harness.labeling.audit import Audit
 from harness.labeling.sources import Provenance
 from harness.metrics import Metric, parse_metrics
@@ -21,7 +22,7 @@ from harness.probes.adversarial import Trial
 from harness.probes.order import OrderTrial
 from harness.probes.suite import Case
 from harness.rankers.protocols import RankerMetadata
-from harness.rankers.ranking import CallTotals, Ranking
+from harness.rankers.ranking import CallRecord, CallTotals, Ranking
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import Test, get_alpha_share
 
@@ -214,6 +215,30 @@ class FeedMetadata:
 
 
 @dataclass(frozen=True)
+class GeneratedQuery:
+    id: str
+    text: str
+    source_id: str  # the document from which it was written
+    overlap: float  # the share of its terms that the document has
+    tenant: str | None
+    groups: list[str]
+
+    def as_query(self) -> Query:
+        fields = {"tenant": self.tenant} if self.tenant else {}
+        return Query(self.id, self.text, Scope(self.tenant, frozenset(self.groups)), fields)
+
+
+@dataclass
+class GenerationMetadata:
+    calls: list[CallRecord]  # without their replies
+    simulated: bool
+    example_overlap: float | None
+    queries: list[GeneratedQuery] = field(default_factory=list)
+    near_copy_count: int = 0
+    duplicate_count: int = 0
+
+
+@dataclass(frozen=True)
 class Run:
     """A run's settings, systems, spend and records."""
 
@@ -238,6 +263,7 @@ class Run:
     judge: JudgeMetadata | None = None
     audit: Audit | None = None
     feed: FeedMetadata | None = None
+    generation: GenerationMetadata | None = None
     is_holdout: bool = False  # its queries are the held-out ones
     earlier_system_count: int = 0  # that the store had seen on those queries
     text_checksums: dict[str, int] | None = field(default=None, repr=False)  # by document id

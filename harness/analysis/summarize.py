@@ -14,6 +14,7 @@ from harness.analysis.diagnosis import summarize_partial, summarize_slices
 from harness.analysis.evidence import Evidence, compare_with_baseline, measure_overlap
 from harness.analysis.feed import summarize_feed, summarize_item_slices
 from harness.analysis.gates import Gate, SummaryPair
+from harness.analysis.generation import summarize_generation
 from harness.analysis.labels import summarize_labels
 from harness.analysis.notes import iter_notes
 from harness.analysis.probes import sum_call_totals
@@ -22,6 +23,7 @@ from harness.analysis.summary import DatasetSummary, HoldoutSummary, Summary
 from harness.analysis.system import SystemSummary, add_diagnostics, summarize_system
 from harness.core import InputError
 from harness.data.feeds import ITEM_FIELD
+from harness.data.queries import MODEL_WRITTEN
 from harness.statistics.paired import Difference, apply_holm_correction
 
 
@@ -125,6 +127,8 @@ def _add_conclusions(summary: Summary, assessment: Assessment | None, run: Run) 
 def _summarize_systems(run: Run) -> Summary:
     """The summary without the parts that compare systems."""
     labels = summarize_labels(run)
+    if count := sum(record.id.startswith(MODEL_WRITTEN) for record in run.records):
+        labels.model_written_queries = count
     systems = {
         name: summarize_system(name, run, has_grades=labels.has_grades) for name in run.systems
     }
@@ -137,6 +141,9 @@ def _summarize_systems(run: Run) -> Summary:
     writer = sum_call_totals([run.writer_totals]) if run.writer_totals else None
     if writer and writer.error:
         causes.append(f"the adversarial writer: {writer.error}")
+    generation = summarize_generation(run.generation) if run.generation else None
+    if generation and generation.error:
+        causes.insert(0, f"the writer of the queries: {generation.error}")
     max_grade = max(max(record.grades.values(), default=0) for record in run.records)
     summary = Summary(
         format=FORMAT,
@@ -148,7 +155,7 @@ def _summarize_systems(run: Run) -> Summary:
         spent_usd=None if run.unpriced_calls else run.spent_usd,
         priced_spent_usd=run.spent_usd,
         unconfirmed_usd=run.unconfirmed_usd,
-        simulated=any(part.simulated for part in (*systems.values(), judge) if part),
+        simulated=any(part.simulated for part in (*systems.values(), judge, generation) if part),
         headline=run.headline.name,
         k=run.k,
         max_grade=max_grade if labels.can_compare else None,
@@ -167,6 +174,8 @@ def _summarize_systems(run: Run) -> Summary:
         verdict=[],
         notes=[],
     )
+    if generation:
+        summary.query_generation = generation
     if run.dataset_table.get("holdout"):
         count = run.earlier_system_count if run.is_holdout else None
         summary.holdout = HoldoutSummary(evaluated=run.is_holdout, earlier_systems=count)

@@ -18,6 +18,7 @@ from harness.analysis.fields import (
     Size,
     SummaryModel,
 )
+from harness.analysis.generation import QueryGenerationSummary
 from harness.analysis.labels import LabelSummary
 from harness.analysis.probes import ProbeCalls
 from harness.analysis.system import SystemSummary
@@ -42,8 +43,8 @@ class Decision(SummaryModel):
     system: str | None
     """The recommended system, if the outcome is `ship`."""
     provisional: Flag
-    """Whether the decision depends on model labels that have no current audit, or omits the
-    held-out queries."""
+    """Whether the decision depends on model labels that have no current audit or on
+    model-written queries, or omits the held-out queries."""
     reasons: list[str]
     """The sentences of `verdict` after the first."""
     equivalence: Literal["shown", "estimated"] | None = None
@@ -166,6 +167,8 @@ class Summary(SummaryModel):
     """The manifest of the click labels."""
     labels: LabelSummary = Field(default_factory=lambda: LabelSummary(source="human"))
     """Where the grades come from."""
+    query_generation: QueryGenerationSummary | None = None
+    """How the queries were generated."""
     feed: FeedSummary | None = None
     """The split of a recommendation feed."""
     holdout: HoldoutSummary | None = None

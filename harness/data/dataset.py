@@ -95,9 +95,9 @@ class Dataset:
 
     def select_queries(self, queries: Sequence[Query], limit: int | None, seed: int) -> None:
         """Sets `queries` to one side of `holdout`, and then to a sample of `limit` of those."""
-        selected = [q for q in queries if self._is_held_out(q) == self.is_holdout]
+        selected = [q for q in queries if self.is_held_out(q) == self.is_holdout]
         if share := self.settings.holdout:
-            sides = Counter(self._is_held_out(q) for q in queries if q.is_answerable)
+            sides = Counter(self.is_held_out(q) for q in queries if q.is_answerable)
             if len(sides) < 2:
                 raise InputError(
                     f"dataset.holdout: {share:g} holds out {sides[True]:,} of {sides.total():,} "
@@ -113,6 +113,8 @@ class Dataset:
 
     def set_judgments(self, judgments: Qrels) -> None:
         """Keeps the eligible judgments of this dataset's queries."""
+        self.judgments.clear()
+        self.document_grades.clear()
         self._listed_judgments = {query.id: judgments.get(query.id, {}) for query in self.queries}
         self.remove_ineligible_judgments()
         if self.corpus.has_file:
@@ -211,7 +213,7 @@ class Dataset:
         """Ignores the id and `seed`. A feed's text depends on settings, so its user id is used."""
         return hash_texts([query.id if self.feed else normalize_query(query.text)])[:16]
 
-    def _is_held_out(self, query: Query) -> bool:
+    def is_held_out(self, query: Query) -> bool:
         share = self.settings.holdout
         return share > 0 and int(self.compute_query_hash(query), 16) < share * 16**16
 

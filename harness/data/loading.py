@@ -76,6 +76,22 @@ def load_dataset(
     return dataset
 
 
+def load_corpus(settings: DatasetSettings, keep: Collection[str] | None = None) -> Dataset:
+    """Reads a dataset without its queries and judgments, for generated queries.
+
+    Args:
+        settings: The `[dataset]` table.
+        keep: If set, only the text of these documents is kept in memory.
+    """
+    path = settings.path
+    is_bundle = path is not None and not (isinstance(path, Path) and path.is_dir())
+    empty_tables: dict[str, Any] = {} if is_bundle else {"queries": [], "qrels": ([],)}
+    tables = find_tables(settings.model_copy(update=empty_tables), ("qrels",))
+    rules, parents = settings.build_rules(), {**tables.parents}
+    corpus = Corpus(tables.corpus, rules, settings.text_fields, settings.parent_field, parents)
+    return Dataset(settings, corpus.load_documents(keep), [])
+
+
 def load_texts(settings: DatasetSettings, document_ids: Collection[str]) -> Dataset:
     """Reads the queries, all restrictions and the text of `document_ids`, without the qrels."""
     settings = settings.model_copy(update={"holdout": 0})  # the result's records select queries

@@ -28,6 +28,7 @@ QUERIES = TableSchema(
 )
 
 FREQUENCY_FIELD = "frequency"
+MODEL_WRITTEN = "model-written"  # starts the id of a generated query, in any file that has it
 _QUERY_LOG = TableSchema(
     "queries",
     {**QUERIES.columns, "query": f"{QUERIES.columns['query']} | search_query search_term"},

@@ -180,7 +180,8 @@ class DatasetSettings(ReaderSettings, FeedSettings):
 
     def create_missing_table_error(self, key: str) -> InputError:
         reason = f"{self.path} has no {key} file" if self.path else f"there is no {key}"
-        return InputError(f'dataset: {reason}. Name it with {key} = "..." under [dataset]')
+        hint = ", or have a model write them with [query_generation]" * (key == "queries")
+        return InputError(f'dataset: {reason}. Name it with {key} = "..." under [dataset]{hint}')
 
     def create_id_mismatch_error(self, *sides: tuple[str, Iterable[str]]) -> InputError:
         """Each of `sides` is a name with its ids: first the judgments, and then the documents."""

@@ -35,6 +35,7 @@ from harness.backends.settings import BackendSettings
 from harness.core import InputError, Job
 from harness.data.qrels import Qrels
 from harness.data.settings import DatasetSettings
+from harness.experiment.generation import QueryGenerationSettings
 from harness.inference.compute import ComputeSettings
 from harness.labeling.judge import JudgeSettings
 from harness.metrics import DEFAULT_METRICS
@@ -48,7 +49,7 @@ from harness.rankers.settings import (
     SlateSettings,
     SystemSettings,
 )
-from harness.results.output_directory import is_reserved_name
+from harness.results.output_directory import GENERATED_QUERIES, is_reserved_name
 from harness.statistics.descriptive import Test
 
 MAX_GRID_SIZE = 1000  # systems
@@ -202,6 +203,11 @@ class Experiment(Settings):
     dataset: DatasetSettings
     """The documents, queries and judgments. For several datasets, write `[datasets.NAME]` tables
     with the same keys; each may have a `candidates` table that replaces `[candidates]`."""
+    query_generation: QueryGenerationSettings | None = Field(
+        default=None, exclude_if=lambda value: not value
+    )
+    """If present, a model writes the queries from sampled documents, and `[judge]` grades the
+    results. The queries and judgments under `dataset.path` or `dataset.name` are not read."""
     candidates: _Candidates = Field(default={}, validate_default=True)
     """The first stage, which retrieves the documents that the systems rerank."""
     backends: dict[str, _Backend] = Field(default_factory=dict)
@@ -248,6 +254,28 @@ class Experiment(Settings):
             if name not in names:
                 raise ValueError(f"{key}: there is no system '{name}'. {suggest_name(name, names)}")
         self.get_levels()
+        return self
+
+    @model_validator(mode="after")
+    def _validate_query_generation(self) -> Self:
+        if not self.query_generation:
+            return self
+        if not self.judge:
+            raise ValueError("query_generation needs a [judge], since its queries have no qrels")
+        if self.dataset.is_feed:
+            raise ValueError("query_generation cannot be combined with a feed")
+        if self.dataset.queries is not None or self.dataset.qrels or self.dataset.more_qrels:
+            raise ValueError(
+                "query_generation replaces dataset.queries, qrels and more_qrels, so remove those. "
+                "Real queries can be its examples, and people's grades can be audit_qrels"
+            )
+        for name, node in self.nodes.items():
+            if any(source is not None for source in node.list_run_files()):
+                raise ValueError(
+                    f"query_generation: the run file of '{name}' cannot rank queries that are yet "
+                    f"to be written. Run once without it, and then set dataset.queries to the "
+                    f"result's {GENERATED_QUERIES} in place of [query_generation]"
+                )
         return self
 
     @model_validator(mode="after")

@@ -19,6 +19,7 @@ from harness.core import InputError
 from harness.data.snapshots import UncheckedSnapshotError
 from harness.experiment.config import UNNAMED_DATASET, BackendPool, Experiment, read_experiments
 from harness.experiment.evaluator import BatchEvaluator, create_label_source
+from harness.experiment.generation import QueryGenerator
 from harness.experiment.graph import Dispatcher, Progress, SystemGraph, build_system_graph
 from harness.experiment.inputs import (
     check_against,
@@ -95,11 +96,17 @@ class DatasetRun:
     ) -> None:
         self.experiment, self._base_directory = experiment, base_directory
         self._store_path, self._progress = store_path, progress
-        self.dataset = load_run_dataset(self.experiment, limit, holdout)
+        self._load_dataset(limit, holdout)
         self.initial_run = create_run(self.experiment, self.dataset, limit, file_name)
 
+    def _load_dataset(self, limit: int | None, holdout: bool) -> None:
+        self.dataset = load_run_dataset(self.experiment, limit, holdout)
+        settings, seed = self.experiment.query_generation, self.experiment.seed
+        self._generator = QueryGenerator(settings, self.dataset, seed, limit) if settings else None
+
     def check_previous(self, previous: Result | None) -> None:
-        if previous:
+        # Generated queries are compared once they are written.
+        if previous and not (self._generator and previous.complete):
             check_comparable(self.initial_run, previous)
         check_against(self.experiment, previous)
 
@@ -114,9 +121,7 @@ class DatasetRun:
                     SingleBatchPolicy(self.dataset.answerable_queries, [CANDIDATES])
                 )
         if "hits" in self.initial_run.hashes:  # their text may change while earlier datasets run
-            self.dataset = load_run_dataset(
-                self.experiment, self.initial_run.limit, self.initial_run.is_holdout
-            )
+            self._load_dataset(self.initial_run.limit, self.initial_run.is_holdout)
 
     async def plan_calls(self, fresh_run: FreshRun | None, *, offline: bool) -> Plan:
         try:
@@ -184,6 +189,8 @@ class DatasetRun:
         ) as evaluator:
             if previous:
                 check_same_judge(evaluator.run.judge, previous)
+                if self._generator:
+                    check_comparable(evaluator.run, previous)
             driver = RunDriver(experiment, evaluator, spending, previous)
             await driver.evaluate_systems()
         graph, run = evaluator.graph, driver.get_run()
@@ -238,17 +245,36 @@ class DatasetRun:
                 index_directory=self._store_path.parent / "indexes",
                 seed=experiment.seed,
             )
-            graph = build_system_graph(experiment, context)
-            check_probed_systems(experiment, graph)
-            check_measurable(experiment, list_probeable_systems(graph))
             dispatcher = Dispatcher(session.stop_signal, compute, self._progress)
-            labels, judge = create_label_source(
-                experiment, context, graph, dispatcher, self.initial_run
-            )
-            writer = create_writer(experiment.adversarial, self.initial_run.cases, context)
-            await self._load_searches(graph, fresh_run, offline_reason)
-            run = replace(self.initial_run, judge=judge)
-            yield BatchEvaluator(graph, dataset, run, experiment.slate, labels, dispatcher, writer)
+            if self._generator:
+                await self._generate_queries(self._generator, context, dispatcher)
+            evaluator = self._build_evaluator(context, dispatcher)
+            await self._load_searches(evaluator.graph, fresh_run, offline_reason)
+            evaluator.run = replace(evaluator.run, hashes=self.initial_run.hashes)
+            yield evaluator
+
+    def _build_evaluator(self, context: BuildContext, dispatcher: Dispatcher) -> BatchEvaluator:
+        experiment, run = self.experiment, self.initial_run
+        graph = build_system_graph(experiment, context)
+        check_probed_systems(experiment, graph)
+        check_measurable(experiment, list_probeable_systems(graph))
+        labels, judge = create_label_source(experiment, context, graph, dispatcher, run)
+        writer = create_writer(experiment.adversarial, run.cases, context)
+        run = replace(run, judge=judge)
+        return BatchEvaluator(graph, self.dataset, run, experiment.slate, labels, dispatcher, writer)
+
+    async def _generate_queries(
+        self, generator: QueryGenerator, context: BuildContext, dispatcher: Dispatcher
+    ) -> None:
+        experiment, dataset, run = self.experiment, self.dataset, self.initial_run
+        # The documents stand in for their queries, so that a wrong setting costs no call.
+        dataset.queries = generator.sources
+        dataset.set_judgments({})
+        self._build_evaluator(replace(context, shared={}), dispatcher)
+        language = getattr(experiment.candidates, "language", "english")
+        generation = await generator.generate_queries(context, dispatcher.map_items, language)
+        run = create_run(experiment, dataset, run.limit, run.experiment_file)
+        self.initial_run = replace(run, generation=generation)
 
 
 class ExperimentRun:
@@ -326,7 +352,8 @@ class ExperimentRun:
                 run.check_previous(previous_results[name])
                 if out:
                     systems, limit = run.experiment.nodes, run.initial_run.limit
-                    check_output_directory(out / name, systems, input_paths, limit)
+                    generates = bool(run.experiment.query_generation)
+                    check_output_directory(out / name, systems, input_paths, limit, generates)
                 # The first run makes these checks before its first call; offline makes no call.
                 if index and not offline:
                     run_blocking(run.check_systems(previous_results[name]))

@@ -1,7 +1,7 @@
 """Loads what an experiment names, and refuses before any call what cannot be measured or paired."""
 
 from collections.abc import Collection
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import cast
 
 from harness._utils.hashing import hash_values
@@ -15,7 +15,7 @@ from harness.clicks.storage import find_label_directories
 from harness.core import InputError
 from harness.data.corpus import DOCUMENTS
 from harness.data.dataset import Dataset
-from harness.data.loading import load_dataset
+from harness.data.loading import load_corpus, load_dataset
 from harness.experiment.config import Experiment
 from harness.labeling.audit import load_audit
 from harness.labeling.sources import validate_single_source
@@ -35,6 +35,10 @@ def load_run_dataset(experiment: Experiment, limit: int | None, holdout: bool = 
         raise InputError(
             "--holdout needs a share of held-out queries, such as holdout = 0.3 under [dataset]"
         )
+    if experiment.candidates.window_days and not experiment.dataset.is_feed:
+        raise InputError("candidates.window_days needs interactions under [dataset]")
+    if experiment.query_generation:
+        return replace(load_corpus(experiment.dataset), is_holdout=holdout)
     nodes = experiment.nodes
     runs = {name: source for name, node in nodes.items() for source in node.list_run_files()}
     searches_corpus = any(node.searches_corpus for node in nodes.values())
@@ -54,8 +58,6 @@ def load_run_dataset(experiment: Experiment, limit: int | None, holdout: bool = 
         dataset.require_corpus()
     if not (dataset.corpus.has_file or dataset.has_hidden_queries):
         _check_judged_run_ids(dataset)
-    if experiment.candidates.window_days and not dataset.feed:
-        raise InputError("candidates.window_days needs interactions under [dataset]")
     dataset.click_manifest = next(iter(find_label_directories(dataset.qrels).values()), None)
     if experiment.dataset.audit_qrels and not (experiment.judge or dataset.model_labelled):
         if not dataset.qrels or dataset.click_manifest:

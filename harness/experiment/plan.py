@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.backends.session import CallPlan, PlannedCalls
 from harness.experiment.config import Experiment
 from harness.experiment.evaluator import BatchEvaluator
+from harness.experiment.generation import GENERATOR_CONTEXT
 from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource
 from harness.probes.adversarial import WRITER_CONTEXT
 from harness.rankers.settings import CANDIDATES
@@ -26,8 +27,8 @@ class Plan:
     """What a run would send."""
 
     parts: dict[tuple[str, str], PlannedCalls]
-    """By system and `clean`, `order`, `adversarial`, `paraphrases` or `labels`: `calls`, `stored`,
-    `input_tokens`, `output_tokens` and `cost_usd`."""
+    """By system and `queries`, `clean`, `order`, `adversarial`, `paraphrases` or `labels`: `calls`,
+    `stored`, `input_tokens`, `output_tokens` and `cost_usd`."""
     queries: int
     """The number of queries."""
     cap_usd: float
@@ -70,6 +71,10 @@ def create_plan(calls: CallPlan, evaluator: BatchEvaluator, experiment: Experime
     if writer and key in calls.parts:
         parts[key] = calls.parts[key]
         simulated |= {WRITER_CONTEXT.system} if writer.client.connection.is_simulated else set()
+    if generation := evaluator.run.generation:
+        key = GENERATOR_CONTEXT.system, GENERATOR_CONTEXT.phase
+        parts = {key: calls.parts[key], **parts}
+        simulated |= {GENERATOR_CONTEXT.system} if generation.simulated else set()
     limits = experiment.limits
     return Plan(
         parts,
@@ -122,6 +127,9 @@ def _create_batch_plan(
         rounds[JUDGE_CONTEXT.system] = 1
     if evaluator.writer and evaluator.writer.client.connection.is_batch:
         rounds[WRITER_CONTEXT.system] = 1
+    if settings := experiment.query_generation:
+        backend = experiment.backends[settings.backend or next(iter(experiment.backends))]
+        rounds |= {GENERATOR_CONTEXT.system: 1} if getattr(backend, "batch", False) else {}
     senders = {name for (name, _), planned in calls.parts.items() if planned.calls}
     rounds = {name: count for name, count in rounds.items() if name in senders}
     sliding_systems = [

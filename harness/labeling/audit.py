@@ -56,7 +56,7 @@ def load_audit(dataset: Dataset, judge: JudgeSettings | None) -> Audit | None:
     audit = read_audit(tables, settings.grade_map, max([*scale, *existing]))
     query_ids = audit.query_ids
     queries = [query for query in dataset.queries if query.id in query_ids]
-    if not (queries or dataset.has_hidden_queries):
+    if dataset.queries and not (queries or dataset.has_hidden_queries):
         sides = (
             (tables[0].name, sorted(query_ids)),
             ("the queries", [q.id for q in dataset.queries]),

@@ -473,8 +473,10 @@ def _build_metric_table(comparison: ResultComparison, metric: str) -> Table:
     legend = (
         "mean: each result counts equally. Only a system that is scored in all of them has one."
     )
-    if names := [name for name, summary in summaries.items() if describe_labels(summary)]:
+    if names := [name for name, summary in summaries.items() if summary.labels.has_model_labels]:
         legend += f" Model-labelled: {', '.join(names)}."
+    if names := [name for name, item in summaries.items() if item.labels.model_written_queries]:
+        legend += f" Model-written queries: {', '.join(names)}."
     return Table([metric, *summaries, "mean"], rows, legend)
 
 
@@ -485,9 +487,10 @@ def _build_decision_table(comparison: ResultComparison) -> Table:
         shipped = summary.decision and summary.decision.system
         gain = _build_gain_cell(summary.systems[shipped]) if shipped else Cell("-")
         is_provisional = is_recommendation and summary.labels.is_provisional
+        cause = "model-written" if summary.labels.model_written_queries else "model-labelled"
         rows.append(
             [
-                Cell(name, "provisional: model-labelled" if is_provisional else ""),
+                Cell(name, f"provisional: {cause}" if is_provisional else ""),
                 f"{summary.queries:,}",
                 summary.get_label(summary.baseline),
                 text,

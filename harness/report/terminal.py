@@ -116,6 +116,8 @@ def format_plan(plan: Plan) -> str:
         "Tokens are estimated at 4 bytes each, without any thinking. Where later calls depend on "
         "replies, their number is an estimate too."
     )
+    if any(part == "queries" and totals.calls for (_, part), totals in plan.parts.items()):
+        estimate += " Words of each sampled document stand in for its model-written query."
     paragraphs = [format_table(Table(header, rows)), wrap_text(estimate)]
     paragraphs.append(wrap_text(_describe_restrictions(plan)))
     paragraphs.append(wrap_text(" ".join(_describe_batches(plan))))

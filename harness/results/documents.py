@@ -12,7 +12,7 @@ from harness._utils.settings import has_python_source, iter_paths, validate_sett
 from harness.analysis.records import QueryRecord, Run
 from harness.core import PASSAGE_SEPARATOR, InputError, Outage, Snippet
 from harness.data.dataset import Dataset
-from harness.data.loading import load_texts
+from harness.data.loading import load_corpus, load_texts
 from harness.data.queries import Query
 from harness.data.settings import DatasetSettings
 from harness.data.snapshots import Hit, HitParser, SnapshotStore
@@ -215,7 +215,11 @@ class DocumentLookup:
             return None
         settings = validate_settings(DatasetSettings, raw_settings)
         try:
-            return load_texts(settings, _list_ranked_ids(self._run))
+            document_ids = _list_ranked_ids(self._run)
+            if generation := self._run.generation:
+                queries = [query.as_query() for query in generation.queries]
+                return replace(load_corpus(settings, document_ids), queries=queries)
+            return load_texts(settings, document_ids)
         except InputError as error:
             # The report may be shared, so directory names are removed from the message.
             self._dataset_error = str(error)

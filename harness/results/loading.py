@@ -20,6 +20,8 @@ from harness.analysis.probes import summarize_order
 from harness.analysis.records import (
     FORMAT,
     FeedMetadata,
+    GeneratedQuery,
+    GenerationMetadata,
     JudgeMetadata,
     Look,
     QueryRecord,
@@ -100,9 +102,13 @@ declare_stored_keys(
     "experiment_file unanswerable_records writer_totals is_holdout earlier_system_count "
     "experiment systems metric_names baseline test seed hashes counts cases clicks limit "
     "spent_usd unpriced_calls unconfirmed_usd is_cap_reached race has_judgments judge audit feed "
-    "records text_checksums",
+    "records generation text_checksums",
 )
 declare_stored_keys(FeedMetadata, "split_time catalog_size new_item_ids private_user_count")
+declare_stored_keys(GeneratedQuery, "id text source_id overlap tenant groups")
+declare_stored_keys(
+    GenerationMetadata, "calls simulated example_overlap queries near_copy_count duplicate_count"
+)
 declare_stored_keys(Look, "queries remaining")
 declare_stored_keys(RaceMetadata, "look_sizes looks evaluations saved_calls saved_usd")
 

@@ -36,6 +36,7 @@ SUMMARY, RECORDS, RECEIPT, REPORT = (
     "report.html",
 )
 JUDGMENTS, PER_QUERY = "judgments.qrels", "per_query.csv"
+GENERATED_QUERIES = "generated_queries.jsonl"
 _FILE_NAMES = SUMMARY, RECORDS, RECEIPT, REPORT, PER_QUERY, JUDGMENTS
 INCOMPLETE_DIRECTORY, FAILED_DIRECTORY, LIMIT_PREFIX = "incomplete", "failed", "limit-"
 HOLDOUT_DIRECTORY = "holdout"
@@ -98,7 +99,11 @@ def build_receipt(result: Result, file_hashes: dict[str, str]) -> Receipt:
 
 
 def check_output_directory(
-    out: Path, systems: Iterable[str], inputs: Iterable[Path], limit: int | None
+    out: Path,
+    systems: Iterable[str],
+    inputs: Iterable[Path],
+    limit: int | None,
+    generates_queries: bool = False,
 ) -> None:
     """Raises InputError if saving the result could overwrite a user's file.
 
@@ -107,8 +112,10 @@ def check_output_directory(
         systems: The system names, each of which gets a run file.
         inputs: The resolved paths of the experiment's input files.
         limit: The `--limit` value, if it excludes any query.
+        generates_queries: Whether the result has a file of generated queries.
     """
     names = [*_FILE_NAMES, *(f"runs/{name}.trec" for name in systems)]
+    names += [GENERATED_QUERIES] * generates_queries
     directories, input_paths = [out], set(inputs)
     if _has_complete_result(out):
         base = _select_limit_directory(out, limit)

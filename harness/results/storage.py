@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness._utils.filesystem import hash_file, remove_stale_staging, stage_files
 from harness._utils.hashing import create_rng
-from harness.analysis.records import QueryRecord, select_run_records
+from harness.analysis.records import GeneratedQuery, QueryRecord, select_run_records
 from harness.analysis.unjudged import find_unjudged_documents
 from harness.core import InputError
 from harness.data.escapes import write_csv
@@ -22,6 +22,7 @@ from harness.labeling.audit import GRADING_COLUMNS, order_audit_first
 from harness.results.loading import QUERY_RECORD_SCHEMA, RUN_SCHEMA, load_result
 from harness.results.output_directory import (
     FAILED_DIRECTORY,
+    GENERATED_QUERIES,
     JUDGMENTS,
     PER_QUERY,
     RECEIPT,
@@ -173,8 +174,18 @@ def _write_tables(directory: Path, result: Result) -> None:
     if result.run.has_labels and not result.run.clicks:
         grades = {record.id: record.grades for record in result.records}
         write_qrels(directory / JUDGMENTS, grades, {r.id: r.model_labelled for r in result.records})
+    if generation := result.run.generation:
+        lines = map(_format_generated_query, generation.queries)
+        (directory / GENERATED_QUERIES).write_text("".join(lines), encoding="utf-8")
     header, rows = list(next(result.iter_per_query_rows())), result.iter_per_query_rows()
     write_csv(directory / PER_QUERY, header, (list(row.values()) for row in rows))
+
+
+def _format_generated_query(query: GeneratedQuery) -> str:
+    """A line that `dataset.queries` reads."""
+    record = {"id": query.id, "text": query.text, "tenant": query.tenant, "groups": query.groups}
+    record["source_document"] = query.source_id
+    return json.dumps({key: value for key, value in record.items() if value}) + "\n"
 
 
 def list_grading_names(result: Result, directory: Path, inputs: Collection[Path]) -> list[str]:

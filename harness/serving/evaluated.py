@@ -14,7 +14,7 @@ from harness.backends.session import Session
 from harness.backends.settings import BackendSettings, has_masked_secret
 from harness.core import Backend, InputError
 from harness.data.dataset import Dataset
-from harness.data.loading import load_dataset
+from harness.data.loading import load_corpus, load_dataset
 from harness.data.readers.columns import DOCUMENT_FIELDS, QUERY_FIELDS
 from harness.data.settings import DatasetSettings
 from harness.experiment.config import BackendPool, Experiment
@@ -79,9 +79,11 @@ class EvaluatedSystem:
             _logger.warning("system '%s' has no cut-off, so kept is None: %s", name, cause)
         if decision and decision.provisional and decision.system == name:
             _logger.warning(
-                "the recommendation of system '%s' is provisional: it depends on model labels "
-                "without a current audit",
+                "the recommendation of system '%s' is provisional: it depends on %s",
                 name,
+                "model-written queries"
+                if result.typed_summary.labels.model_written_queries
+                else "model labels without a current audit",
             )
 
     @property
@@ -183,6 +185,8 @@ class EvaluatedSystem:
                 f"system '{names[0]}' needs the dataset, which was given from Python and is not "
                 "saved with the result. Evaluate it on files"
             )
+        if names and self._run.generation:
+            return load_corpus(settings, keep=())
         return (
             load_dataset(settings, keep=(), keep_unjudged=True).require_corpus() if names else None
         )

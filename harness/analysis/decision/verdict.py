@@ -253,19 +253,30 @@ def explain_unmeasured(summary: Summary) -> list[str]:
 
 
 def qualify_verdict(verdict: list[str], summary: Summary) -> list[str]:
-    """Adds the provenance of the labels to a decision's opening sentence and reasons."""
+    """Adds the provenance of the queries and labels to a decision's opening and reasons."""
     labels, (opening, *reasons) = summary.labels, verdict
-    if not labels.has_model_labels:
-        return verdict
-    if not labels.is_provisional and labels.audit:
-        sample = format_count(labels.audit.queries, "query", "queries")
-        return [f"{opening[:-1]} (audited on {sample}).", *reasons]
+    clauses = []
+    if labels.model_written_queries:
+        clauses.append("model-written queries")
+        reasons.append("Users' queries may give another result: confirm the decision on those.")
+    if labels.has_model_labels:
+        clauses.append(_describe_model_labels(summary, reasons))
+    prefix = "provisional: " * labels.is_provisional
+    return [f"{opening[:-1]} ({prefix}{'; '.join(clauses)}).", *reasons] if clauses else verdict
+
+
+def _describe_model_labels(summary: Summary, reasons: list[str]) -> str:
+    """Returns a clause for the opening sentence, and adds any warning to `reasons`."""
+    labels = summary.labels
+    if not labels.needs_audit and labels.audit:
+        return f"audited on {format_count(labels.audit.queries, 'query', 'queries')}"
     if labels.source == "audited":
-        caveat = (
+        reasons.insert(
+            0,
             "The audit lacks pooled documents, which count as not relevant: grade the newest "
-            "audit file in the result directory, and name it as audit_qrels."
+            "audit file in the result directory, and name it as audit_qrels.",
         )
-        return [f"{opening[:-1]} (provisional: the audit is outdated).", caveat, *reasons]
+        return "the audit is outdated"
     judge = labels.judge if labels.is_pooled else None
     if judge and judge.shared_with:
         names = ", ".join(map(summary.get_label, judge.shared_with))
@@ -276,8 +287,7 @@ def qualify_verdict(verdict: list[str], summary: Summary) -> list[str]:
         )
     if judge and judge.simulated:
         reasons.append("The model labels are simulated, and say nothing about real relevance.")
-    extent = describe_labels(summary)["labels"]
-    return [f"{opening[:-1]} (provisional: {extent}, not audited).", *reasons]
+    return f"{describe_labels(summary)['labels']}, not audited"
 
 
 def get_prose_label(name: str, summary: Summary) -> str:

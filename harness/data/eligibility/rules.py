@@ -45,6 +45,12 @@ class Access(NamedTuple):
             and all(groups & scope.groups for groups in self.groups)
         )
 
+    def derive_scope(self) -> Scope | None:
+        """The scope with this tenant and these groups, or None if no query is eligible."""
+        tenant = next((name for name in self.tenants if not is_null_marker(name)), None)
+        scope = Scope(tenant, frozenset().union(*self.groups))
+        return scope if self.admits_scope(scope) else None
+
     def merge_with(self, other: Access) -> Access:
         """Returns the access under which the restrictions of both hold."""
         merged = Access(
@@ -158,6 +164,12 @@ class EligibilityRules:
         self._check_matches()
         self._ids.check_ids(document_ids)
         self._is_checked = True
+
+    def check_derived_scopes(self, accesses: Collection[Access]) -> None:
+        """Refuses the ambiguous matches of queries with the values of these documents."""
+        self._tenants.copy_to_queries({name for access in accesses for name in access.tenants})
+        self._groups.copy_to_queries({n for a in accesses for names in a.groups for n in names})
+        self._check_matches()
 
     def list_restricting_fields(self) -> list[str]:
         """Returns the eligibility fields of the records read so far, with any mapped key."""

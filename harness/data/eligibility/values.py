@@ -161,6 +161,11 @@ class NameMatches:
             values[value] = frozenset(name for name in names if not is_null_marker(name))
         return values[value]
 
+    def copy_to_queries(self, names: set[str]) -> None:
+        """Records each document's value within `names` as a query's too."""
+        documents = self._values["document"]
+        self._values["query"] |= {v: found for v, found in documents.items() if found <= names}
+
     def check_matches(self) -> None:
         documents, queries = self._values["document"], self._values["query"]
         if not (documents and queries):

@@ -94,7 +94,7 @@ class Prompt:
         return Prompt(self.name, f"{self.source}{{# harness variables: {encoded} #}}")
 
     def render_messages(
-        self, query: str, snippets: Sequence[Snippet], instruction: str = ""
+        self, query: str, snippets: Sequence[Snippet], instruction: str = "", **variables: object
     ) -> tuple[Message, ...]:
         if self._uses_fields:
             snippets = [
@@ -103,7 +103,7 @@ class Prompt:
         else:
             snippets = append_fields(snippets)
         query, system_text = collapse_whitespace(query), ""
-        values = {"query": query, "snippets": snippets, "instruction": instruction}
+        values = {"query": query, "snippets": snippets, "instruction": instruction, **variables}
         try:
             user_message = Message("user", self._user_template.render(values).strip())
             if self._user_template is not self._template:
