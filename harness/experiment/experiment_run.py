@@ -261,7 +261,9 @@ class DatasetRun:
         labels, judge = create_label_source(experiment, context, graph, dispatcher, run)
         writer = create_writer(experiment.adversarial, run.cases, context)
         run = replace(run, judge=judge)
-        return BatchEvaluator(graph, self.dataset, run, experiment.slate, labels, dispatcher, writer)
+        return BatchEvaluator(
+            graph, self.dataset, run, experiment.slate, labels, dispatcher, writer
+        )
 
     async def _generate_queries(
         self, generator: QueryGenerator, context: BuildContext, dispatcher: Dispatcher

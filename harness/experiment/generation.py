@@ -93,7 +93,9 @@ class QueryGenerator:
         except InputError as error:
             raise InputError(f"query_generation: {error}") from None
         writer = _Writer(client, Prompt.from_name("write-query"), self._examples)
-        results = await map_items(writer, GENERATOR_CONTEXT.system, self.sources, writer.write_query)
+        results = await map_items(
+            writer, GENERATOR_CONTEXT.system, self.sources, writer.write_query
+        )
         tokenize = Tokenizer(language, str).tokenize_text
         generation = GenerationMetadata(
             calls=[replace(call, reply="") for call, _ in results],  # a reply may be a copy

@@ -253,7 +253,7 @@ def test_dry_run_prices_every_part_and_the_run_reports_the_cost(mock_llm):
     plan = harness.plan(experiment)
     assert not mock_llm.calls
     assert [(key, part.calls) for key, part in plan.parts.items()][:2] == [
-        (("writer", "queries"), 12),
+        (("generator", "queries"), 12),
         (("llm", "clean"), 12),
     ]
     assert all(part.cost_usd > 0 for part in plan.parts.values())
@@ -268,7 +268,7 @@ def test_dry_run_prices_every_part_and_the_run_reports_the_cost(mock_llm):
 
 def test_batch_backend_writes_in_one_job(mock_llm):
     experiment = create_experiment(serve_model(mock_llm, batch=True), queries=4)
-    assert harness.plan(experiment).batch.rounds["writer"] == 1
+    assert harness.plan(experiment).batch.rounds["generator"] == 1
     result = harness.run(experiment)
     assert (result.complete, len(result.records)) == (True, 4)
 
