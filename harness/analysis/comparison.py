@@ -1,6 +1,6 @@
 """The figures that compare two systems, paired by query. `evidence.py` computes them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from harness.analysis.fields import (
     Direction,
@@ -48,6 +48,56 @@ class Comparison(SummaryModel):
 class EarlierComparison(Comparison):
     earlier_models: list[str] = []
     """The model versions that served the `--against` run."""
+
+
+class Change(SummaryModel):
+    earlier: Neutral
+    """The value in the earlier run, on the paired queries."""
+    current: Neutral
+    """The value in this run, on the same queries."""
+
+
+class SystemChange(SummaryModel):
+    queries: Size
+    """The paired queries that the system has in both runs."""
+    quality: Change
+    """This run's headline metric. The system's `versus_earlier` tests the difference."""
+    cost_per_1000_usd: Change
+    """The cost of 1,000 queries."""
+    p95_ms: Change
+    """The 95th percentile of the latency."""
+
+
+class SettingChange(SummaryModel):
+    key: str
+    """The dotted key. One that ends in `_sha256` stands for the contents of a file."""
+    earlier: Any
+    """The earlier value: null if absent, `set` for a table, and `***` for a possible API key."""
+    current: Any
+    """This run's value, in the same form."""
+
+
+class EarlierRun(SummaryModel):
+    name: str
+    """The name of the earlier result's directory."""
+    created: str | None
+    """When it was saved, in ISO 8601."""
+    paired_queries: Size
+    """Queries that both runs evaluated, with the same id, text, scope and judgments."""
+    added_queries: Size
+    """Queries that only this run has."""
+    removed_queries: Size
+    """Queries that only the earlier run has."""
+    changed_queries: Size
+    """Queries that are not paired, because their text or scope differs."""
+    relabelled_queries: Size
+    """Queries that `compare` does not pair, because their judgments differ."""
+    decision: str
+    """The earlier run's decision on all its queries, such as `ship llm`."""
+    systems: dict[str, SystemChange]
+    """The figures of each system that both runs have, by name."""
+    changed_settings: list[SettingChange]
+    """The settings that differ. Paths are compared by file name."""
 
 
 class BaselineOverlap(SummaryModel):

@@ -1,10 +1,12 @@
 """Sentences that a reader needs in order to interpret a summary."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator
 
 from harness._utils.formatting import (
+    collapse_whitespace,
     format_count,
     format_duration,
     format_number,
@@ -27,6 +29,7 @@ UNOBSERVED_NOTE = (
     "An item without an interaction is unobserved, not disliked. It scores 0, so these metrics "
     "favor systems that resemble the one that produced the log."
 )
+_MAX_SETTINGS, _MAX_SETTING_LENGTH = 10, 60  # summary.json has all of them, whole
 _DATASET_NOTES = {
     "unjudged_queries": "Queries left out for having no judgments",
     "unanswerable_queries": "Queries with answerable: false, which count only in a cut-off",
@@ -51,6 +54,9 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     elif count := summary.labels.model_written_queries:
         yield f"Model-written: {_format_query_count(count)}."
     yield from _iter_label_notes(summary, run)
+    if summary.earlier_run and not summary.earlier_run.systems:  # otherwise its table has them
+        yield from describe_earlier_run(summary)
+    yield from _iter_holdout_notes(summary)
     yield from _iter_race_notes(summary)
     for name, system in summary.systems.items():
         clauses = [*_iter_call_notes(system), *_iter_ranking_notes(name, system)]
@@ -114,6 +120,20 @@ def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
         yield UNOBSERVED_NOTE
         if count := feed.private_users:
             yield f"Users with allow_external: false, whose history was not sent: {count:,}."
+
+
+def _iter_holdout_notes(summary: Summary) -> Iterator[str]:
+    if summary.is_tuning_run:
+        yield (
+            f"Held out, and in no figure: {_format_query_count(summary.dataset.held_out_queries)}. "
+            "When tuning is finished, confirm the decision with --holdout."
+        )
+    elif summary.holdout:
+        count = summary.holdout.earlier_systems or 0
+        yield (
+            "These are the held-out queries. The store has seen "
+            f"{format_count(count, 'different system')} on them before."
+        ) + " Choosing between systems by these queries overstates the gain." * bool(count)
 
 
 def _iter_race_notes(summary: Summary) -> Iterator[str]:
@@ -345,6 +365,41 @@ def _iter_audit_notes(audit: AuditSummary) -> Iterator[str]:
         yield (
             f"Audit: {format_count(count, 'row')} with no text and no grade, counted as unjudged."
         )
+
+
+def describe_earlier_run(summary: Summary) -> list[str]:
+    """Returns sentences on the paired queries, the decision and the changed settings."""
+    if not (earlier := summary.earlier_run):
+        return []
+    date = f" of {earlier.created[:10]}" if earlier.created else ""
+    sentences = [
+        f"Paired with '{earlier.name}'{date} on {_format_query_count(earlier.paired_queries)}."
+    ]
+    unpaired_counts = {
+        "added": earlier.added_queries,
+        "removed": earlier.removed_queries,
+        "whose text or scope differs": earlier.changed_queries,
+        "whose judgments differ": earlier.relabelled_queries,
+    }
+    if parts := [f"{count:,} {cause}" for cause, count in unpaired_counts.items() if count]:
+        sentences.append(f"Not paired: {', '.join(parts)}.")
+    if (decision := summary.describe_decision()) == earlier.decision:
+        sentences.append(f"The decision is unchanged: {decision}.")
+    else:
+        sentences.append(f"The decision changed from '{earlier.decision}' to '{decision}'.")
+    changes = [
+        f"{change.key} from {_format_setting(change.earlier)} to {_format_setting(change.current)}"
+        for change in earlier.changed_settings[:_MAX_SETTINGS]
+    ]
+    if remainder := len(earlier.changed_settings) - len(changes):
+        changes.append(f"and {remainder:,} more")
+    return [*sentences, f"Changed settings: {'; '.join(changes) or 'none'}."]
+
+
+def _format_setting(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = "unset" if value is None else collapse_whitespace(text) or '""'
+    return text if len(text) <= _MAX_SETTING_LENGTH else f"{text[:_MAX_SETTING_LENGTH]}..."
 
 
 def describe_drift(summary: Summary) -> list[str]:

@@ -11,6 +11,7 @@ from pydantic import Field, GetPydanticSchema, NonNegativeFloat
 
 from harness._utils.settings import Settings
 from harness.clicks.manifest import Manifest
+from harness.data.dataset import QueryHashes
 from harness.data.eligibility.rules import Scope
 from harness.data.queries import FREQUENCY_FIELD, Query
 from harness.labeling.audit import Audit
@@ -268,6 +269,8 @@ class Run:
     earlier_system_count: int = 0  # that the store had seen on those queries
     text_checksums: dict[str, int] | None = field(default=None, repr=False)  # by document id
     writer_totals: CallTotals | None = None  # of the adversarial probe's paraphrases
+    # By id, of every selected query, including those that early stopping did not reach.
+    query_hashes: dict[str, QueryHashes] = field(default_factory=dict, repr=False)
     # Queries with `answerable: false`, which count only in the cut-off.
     unanswerable_records: list[QueryRecord] = field(default_factory=list, repr=False)
     # Each record is stored on its own line, so the schema of a run omits theirs.

@@ -1,37 +1,29 @@
-"""Assembles the summary of a run, and compares the run with the `--against` result."""
+"""Assembles the summary of a run."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Protocol
 
-import numpy as np
-
-from harness.analysis.comparison import EarlierComparison
 from harness.analysis.decision.assessment import Assessment
 from harness.analysis.decision.outcome import add_decision, add_early_stopping, choose_system
 from harness.analysis.diagnosis import summarize_partial, summarize_slices
+from harness.analysis.earlier import (
+    PreviousRun,
+    compare_systems,
+    pair_summaries,
+    summarize_earlier_run,
+)
 from harness.analysis.evidence import Evidence, compare_with_baseline, measure_overlap
 from harness.analysis.feed import summarize_feed, summarize_item_slices
-from harness.analysis.gates import Gate, SummaryPair
+from harness.analysis.gates import Gate
 from harness.analysis.generation import summarize_generation
 from harness.analysis.labels import summarize_labels
 from harness.analysis.notes import iter_notes
 from harness.analysis.probes import sum_call_totals
-from harness.analysis.records import FORMAT, QueryRecord, Run, rescore_record
+from harness.analysis.records import FORMAT, Run
 from harness.analysis.summary import DatasetSummary, HoldoutSummary, Summary
 from harness.analysis.system import SystemSummary, add_diagnostics, summarize_system
 from harness.core import InputError
 from harness.data.feeds import ITEM_FIELD
 from harness.data.queries import MODEL_WRITTEN
-from harness.statistics.paired import Difference, apply_holm_correction
-
-
-class PreviousRun(Protocol):
-    """The parts of a result that `--against` reads."""
-
-    typed_summary: Summary
-    run: Run
 
 
 def summarize_run(
@@ -42,9 +34,11 @@ def summarize_run(
     Args:
         run: The run, with one record per query.
         gates: The gates to check.
-        previous: The `--against` result, which must have the same queries and judgments.
+        previous: The `--against` result.
     """
     summary, assessment = _summarize_to_decision(run, gates, previous, run.systems)
+    if previous:
+        summary.earlier_run = summarize_earlier_run(summary, run, previous)
     _add_conclusions(summary, assessment, run)
     return summary
 
@@ -80,11 +74,11 @@ def _summarize_to_decision(
         add_diagnostics(summary.systems[name], name, run, has_grades=summary.labels.has_grades)
     _add_comparisons(summary, evidence, diagnosed_systems)
     if previous:
-        comparisons = _compare_with_previous(summary, run, previous)
+        comparisons = compare_systems(summary, run, previous)
         for name, system in summary.systems.items():
             system.versus_earlier = comparisons.get(name)
         names = {gate.system for gate in gates if gate.max_drop is not None}
-        pairs = {name: _pair_summaries(name, summary, run, previous) for name in names}
+        pairs = {name: pair_summaries(name, summary, run, previous) for name in names}
     summary.gates = [gate.check_summary(summary, pairs.get(gate.system)) for gate in gates]
     assessment = add_decision(summary, evidence)
     if run.race:
@@ -190,76 +184,3 @@ def _iter_causes(name: str, system: SystemSummary) -> Iterator[str]:
     for probe_name, probe in (("order", system.order), ("adversarial", system.adversarial)):
         if probe and probe.error:
             yield f"{label} ({probe_name} probe): {probe.error}"
-
-
-def _compare_with_previous(
-    summary: Summary, run: Run, previous: PreviousRun
-) -> dict[str, EarlierComparison]:
-    """Compares each system with its rankings in `previous`, rescored by this run's headline, on
-    the queries that both runs have."""
-    headline, previous_systems, tests = run.headline, previous.typed_summary.systems, {}
-    if not (summary.labels.can_compare and previous.typed_summary.labels.can_compare):
-        return {}
-    for name, system in summary.systems.items():
-        if system.has_quality and name in previous_systems and previous_systems[name].has_quality:
-            values, reference = (
-                [r.score_order(headline, r.entries[name].final_order) for r in sample]
-                for sample in _pair_records(name, run, previous)
-            )
-            if values:
-                difference = Difference(np.subtract(values, reference))
-                alpha_share = run.get_alpha_share(len(values))
-                tests[name] = difference.run_test(run.test, run.seed, alpha_share)
-    return {
-        name: EarlierComparison(**asdict(paired), earlier_models=previous_systems[name].models)
-        for name, paired in apply_holm_correction(tests).items()
-    }
-
-
-def _pair_summaries(name: str, summary: Summary, run: Run, previous: PreviousRun) -> SummaryPair:
-    """What `max_drop` compares. If the runs differ in their queries or grades, the system `name`
-    is summarized again on the same ones: a difference would hide a drop, or invent one."""
-    pair, runs = SummaryPair(summary, previous.typed_summary), (run, previous.run)
-    samples = _pair_records(name, run, previous)
-    grades = {record.id: record.grades for record in samples[0]}
-    if not grades or all(
-        grades == {record.id: record.grades for record in item.select_queries(name).records}
-        for item in runs
-    ):
-        return pair
-    return SummaryPair(*map(partial(_summarize_sample, name), pair, runs, samples, strict=True))
-
-
-def _summarize_sample(name: str, summary: Summary, run: Run, sample: list[QueryRecord]) -> Summary:
-    """Returns a copy of `summary` in which the system `name` is summarized on `sample`."""
-    metrics, has_grades = run.scored_metrics, summary.labels.has_grades
-    run = replace(run, records=[rescore_record(r, r.grades, metrics, r.entries) for r in sample])
-    summary, whole = summary.copy_figures(), summary.systems[name]
-    system = summary.systems[name] = summarize_system(name, run, has_grades=has_grades)
-    add_diagnostics(system, name, run, has_grades=has_grades)
-    system.status, system.decision, system.overlap = whole.status, whole.decision, whole.overlap
-    system.versus_baseline, system.versus_earlier = whole.versus_baseline, whole.versus_earlier
-    system.order, system.adversarial = whole.order, whole.adversarial  # probes have a sample
-    return summary
-
-
-def _pair_records(
-    name: str, run: Run, previous: PreviousRun
-) -> tuple[list[QueryRecord], list[QueryRecord]]:
-    """Each run's records of the queries that the system `name` has in both, not rescored.
-
-    If the judge alone graded both runs, they get the union of its grades, since its pools differ.
-    Otherwise they get the earlier run's grades, which cannot hide a drop.
-    """
-    is_pooled = run.has_pooled_labels and previous.run.has_pooled_labels
-    can_merge = is_pooled and not previous.typed_summary.labels.existing_pairs
-    previous_records = {record.id: record for record in previous.run.select_queries(name).records}
-    current_sample, previous_sample = [], []
-    for record in run.select_queries(name).records:
-        if other := previous_records.get(record.id):
-            grades = other.grades | record.grades if can_merge else other.grades
-            if can_merge and record.parents:  # the earlier pool may have a parent's best chunk
-                grades = {p: max(g, other.grades.get(p, g)) for p, g in grades.items()}
-            current_sample.append(replace(record, grades=grades))
-            previous_sample.append(replace(other, grades=grades))
-    return current_sample, previous_sample

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
+from harness.analysis.comparison import EarlierRun
 from harness.analysis.diagnosis import SliceSummary
 from harness.analysis.feed import FeedSummary
 from harness.analysis.fields import (
@@ -181,6 +182,8 @@ class Summary(SummaryModel):
     """The figures of each system, by name."""
     decision: Decision | None = None
     """Which system to ship."""
+    earlier_run: EarlierRun | None = None
+    """What changed since the `--against` result."""
     choice: Choice | None
     """The best and the cheapest equivalent system."""
     gates: list[GateResult]
@@ -218,6 +221,17 @@ class Summary(SummaryModel):
     def get_label(self, name: str) -> str:
         """A system's name as it is displayed. A simulated one is marked everywhere."""
         return self.systems[name].format_label(name)
+
+    def describe_decision(self) -> str:
+        if not self.complete:
+            return "incomplete"
+        if not (decision := self.decision):
+            return "none saved"
+        if decision.system:
+            return f"ship {self.get_label(decision.system)}"
+        if decision.outcome == "keep_baseline":
+            return f"keep {self.get_label(self.baseline)}"
+        return decision.outcome.replace("_", " ")
 
     def get_headline_value(self, name: str) -> float:
         """The headline metric of a system that finished every query."""

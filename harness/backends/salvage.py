@@ -5,15 +5,16 @@ from some builds, and then leaves an empty store.
 """
 
 import argparse
+import json
 import sqlite3
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from harness.backends.batches.journal import decode_job
-from harness.backends.store import BATCH_JOBS_SCHEMA, CallStore, decode_call
+from harness.backends.store import BATCH_JOBS_SCHEMA, EVALUATIONS_SCHEMA, CallStore, decode_call
 from harness.core import HarnessError, InputError
 
 _COLUMNS = {
@@ -21,8 +22,14 @@ _COLUMNS = {
     "vectors": "key, vector",
     "fresh": "experiment, queries, call, vector",
     "batch_jobs": "label, backend, job",
+    "evaluations": "key, system, orders",
 }
-_DECODERS = {"calls": decode_call, "batch_jobs": decode_job}  # of a table's last column
+_OPTIONAL_SCHEMAS = {"batch_jobs": BATCH_JOBS_SCHEMA, "evaluations": EVALUATIONS_SCHEMA}
+_DECODERS: dict[str, Callable[[str], object]] = {  # of a table's last column
+    "calls": decode_call,
+    "batch_jobs": decode_job,
+    "evaluations": json.loads,
+}
 _MAX_CONSECUTIVE_ERRORS = 100_000  # unreadable rows that count as the end of the table
 
 
@@ -38,10 +45,10 @@ def recover_store(source_path: Path, target_path: Path) -> dict[str, int]:
         with closing(sqlite3.connect(target_path)) as target, target:
             row_counts = {}
             for table, columns in _COLUMNS.items():
-                if table == "batch_jobs":
+                if table in _OPTIONAL_SCHEMAS:
                     if table not in tables:
                         continue
-                    target.execute(BATCH_JOBS_SCHEMA)
+                    target.execute(_OPTIONAL_SCHEMAS[table])
                 placeholders = ", ?" * len(columns.split(","))
                 rows = (
                     row for row in _iter_readable_rows(source, table) if _is_valid_row(table, row)

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -22,10 +22,14 @@ from harness.core import InputError, Request, StorageError
 
 FORMAT = 1
 _APPLICATION_ID = 0x52524831
-# Created on first use, so that a store written without it needs no migration.
+# Created on first use, so that a store written without them needs no migration.
 BATCH_JOBS_SCHEMA = (
     "CREATE TABLE IF NOT EXISTS batch_jobs"
     " (label TEXT PRIMARY KEY, backend TEXT NOT NULL, job TEXT NOT NULL)"
+)
+EVALUATIONS_SCHEMA = (
+    "CREATE TABLE IF NOT EXISTS evaluations"
+    " (key TEXT PRIMARY KEY, system TEXT NOT NULL, orders TEXT NOT NULL)"
 )
 _INSERT_CALL = "INSERT INTO calls (key, answer) VALUES (?, ?)"
 _SCHEMA = f"""
@@ -43,6 +47,13 @@ COMMIT;
 
 
 _ADAPTER = TypeAdapter(CallResult)
+
+
+class Evaluation(NamedTuple):
+    """One system's results in one run, as hashes."""
+
+    system: str  # of its settings
+    orders: dict[str, str]  # by query
 
 
 def compute_call_key(backend_identity: str, request: Request, *, reads_snippets: bool) -> str:
@@ -162,7 +173,7 @@ class CallStore:
 
     def get_batch_jobs(self, backend_identity: str | None) -> list[str]:
         """The jobs of one backend or, for None, of every backend."""
-        if not self._execute_sql("SELECT 1 FROM sqlite_master WHERE name = 'batch_jobs'"):
+        if not self._has_table("batch_jobs"):
             return []
         sql = "SELECT job FROM batch_jobs WHERE backend = coalesce(?, backend)"
         return [job for (job,) in self._execute_sql(sql, backend_identity)]
@@ -180,6 +191,19 @@ class CallStore:
             self._db.execute("BEGIN IMMEDIATE")
             self._db.executemany(_INSERT_CALL, encoded_calls)
             self._db.execute("DELETE FROM batch_jobs WHERE label = ?", (label,))
+
+    def get_evaluations(self) -> list[Evaluation]:
+        sql = "SELECT system, orders FROM evaluations ORDER BY rowid"
+        rows = self._execute_sql(sql) if self._has_table("evaluations") else []
+        return [Evaluation(system, json.loads(orders)) for system, orders in rows]
+
+    def put_evaluation(self, evaluation: Evaluation) -> None:
+        """A repeated run adds no row."""
+        if not self._is_immutable:
+            row = evaluation.system, json.dumps(evaluation.orders, sort_keys=True)
+            self._execute_sql(EVALUATIONS_SCHEMA)
+            sql = "INSERT OR IGNORE INTO evaluations VALUES (?, ?, ?)"
+            self._execute_sql(sql, hash_texts(row), *row)
 
     def begin_fresh(self, experiment: str, query_count: int, *, record: bool = True) -> None:
         """Ignores all existing rows, or those before an unfinished fresh run of `experiment`."""
@@ -215,6 +239,9 @@ class CallStore:
             f"the call store {self.path} is damaged ({cause}). It was not modified. "
             f"Recover the readable rows with `{command}`, then use --store new.sqlite"
         )
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._execute_sql("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _execute_sql(self, sql: str, *values: object) -> list[Any]:
         with self._translate_errors():

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from harness._utils.formatting import normalize_query
 from harness._utils.hashing import hash_texts, hash_values, shuffle_by_id
@@ -234,6 +234,20 @@ class Dataset:
         text, is_truncated = truncate_text(whole_text, words)
         self._unread_shares[words][document] = is_truncated and 1 - len(text) / len(whole_text)
         return self._snippets[words].setdefault(document, Snippet(document, text))
+
+
+class QueryHashes(NamedTuple):
+    """What must be equal for two runs to be paired on a query."""
+
+    text: str
+    scope: str  # empty if it is unknown
+    judgments: str
+
+
+def hash_for_pairing(query: Query, grades: Mapping[str, float]) -> QueryHashes:
+    float_grades = {document: float(grade) for document, grade in grades.items()}
+    parts = query.text, query.scope.as_json(), float_grades
+    return QueryHashes(*(hash_values(part)[:16] for part in parts))
 
 
 def sample_queries(queries: Sequence[Query], size: int | None, seed: object) -> list[Query]:

@@ -49,7 +49,7 @@ from harness.rankers.settings import (
     SlateSettings,
     SystemSettings,
 )
-from harness.results.output_directory import GENERATED_QUERIES, is_reserved_name
+from harness.results.output_directory import GENERATED_QUERIES, HOLDOUT_DIRECTORY, is_reserved_name
 from harness.statistics.descriptive import Test
 
 MAX_GRID_SIZE = 1000  # systems
@@ -346,6 +346,9 @@ def _validate_datasets(tables: dict[str, Any], base_directory: Path) -> dict[str
                 raise
             suffix = message.removeprefix(key) if key == "dataset" else f".{message}"
             raise InputError(f"datasets.{name}{suffix}") from None
+    has_holdout = any(experiment.dataset.holdout for experiment in experiments.values())
+    if has_holdout and HOLDOUT_DIRECTORY in map(str.casefold, datasets):
+        raise ValueError(f"the dataset name '{HOLDOUT_DIRECTORY}' is reserved if holdout is set")
     return experiments
 
 

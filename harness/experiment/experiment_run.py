@@ -1,21 +1,24 @@
 """An experiment on each of its datasets, under one call store and one spend cap."""
 
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from harness._utils.concurrency import run_blocking
-from harness._utils.hashing import hash_texts
+from harness._utils.hashing import hash_texts, hash_values
 from harness._utils.settings import iter_paths
+from harness.analysis.records import Run, select_run_records
 from harness.analysis.summarize import summarize_run
 from harness.backends.batches.journal import log_open_jobs
 from harness.backends.budget import Spending
 from harness.backends.session import Session
-from harness.backends.store import CallStore
+from harness.backends.store import CallStore, Evaluation
 from harness.core import InputError
+from harness.data.dataset import Dataset
 from harness.data.snapshots import UncheckedSnapshotError
 from harness.experiment.config import UNNAMED_DATASET, BackendPool, Experiment, read_experiments
 from harness.experiment.evaluator import BatchEvaluator, create_label_source
@@ -44,7 +47,7 @@ from harness.results.documents import DocumentLookup, compute_text_checksums
 from harness.results.loading import load_result
 from harness.results.output_directory import HOLDOUT_DIRECTORY, check_output_directory
 from harness.results.result import Result
-from harness.results.storage import PageRenderer, save_result
+from harness.results.storage import PageRenderer, refresh_other_side, save_result
 
 if TYPE_CHECKING:
     from harness.rankers.retrieval.search import SearchRetriever
@@ -79,6 +82,40 @@ def _list_searches(graph: SystemGraph) -> list[tuple[SearchRetriever, int]]:
         if node.settings.searches_engine:
             searches.append((cast("SearchRetriever", retriever), node.retrieval_depth))
     return searches + (_list_searches(graph.training) if graph.training else [])
+
+
+def _hash_system(name: str, run: Run) -> str:
+    """Hashes what the system `name` and its earlier stages were set to, without their names."""
+    stages = []
+    for stage in (*run.get_stages(name), CANDIDATES):
+        table, metadata = run.tables[stage], run.systems[stage].metadata
+        prompt = metadata.get("prompt")
+        settings = {key: table[key] for key in table.keys() - {"after", "backend", "prompt"}}
+        reading = run.get_reading(stage)
+        stages.append([settings, metadata.get("sampling"), prompt and prompt["source"], reading])
+    return hash_values(stages)
+
+
+def _iter_evaluations(run: Run, dataset: Dataset) -> Iterator[Evaluation]:
+    """Yields each system that finished, except for the first stage."""
+    query_hashes = {query.id: dataset.compute_query_hash(query) for query in dataset.queries}
+    for name in run.experiment["systems"]:
+        rankings = {r.id: r.entries[name].ranking for r in select_run_records(run.records, name)}
+        if rankings and not any(ranking.error for ranking in rankings.values()):
+            # In sorted order, so that two ids with one text always give the same entry.
+            orders = {query_hashes[q]: hash_texts(rankings[q].order)[:8] for q in sorted(rankings)}
+            yield Evaluation(_hash_system(name, run), orders)
+
+
+def _count_systems(evaluations: Iterable[Evaluation], query_hashes: set[str]) -> int:
+    """Counts the different systems that ranked any of the queries. Two with equal settings differ
+    if they ranked a query differently, as an edited function or run file does."""
+    variants: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for system, all_orders in evaluations:
+        orders = {query: all_orders[query] for query in all_orders.keys() & query_hashes}
+        if orders and not any(known | orders == orders | known for known in variants[system]):
+            variants[system].append(orders)
+    return sum(map(len, variants.values()))
 
 
 class DatasetRun:
@@ -193,7 +230,7 @@ class DatasetRun:
                     check_comparable(evaluator.run, previous)
             driver = RunDriver(experiment, evaluator, spending, previous)
             await driver.evaluate_systems()
-        graph, run = evaluator.graph, driver.get_run()
+            graph, run = evaluator.graph, self._record_evaluations(driver.get_run(), store)
         summary = summarize_run(run, experiment.gates, previous)
         if previous and summary.complete and _are_calls_stored(graph) and not store.has_new_replies:
             summary.replayed = True
@@ -201,6 +238,23 @@ class DatasetRun:
         summary.notes = notes + summary.notes
         run = replace(run, text_checksums=compute_text_checksums(run, self.dataset))
         return Result(summary, run, DocumentLookup(run, self.dataset, offline_reason))
+
+    def _record_evaluations(self, run: Run, store: CallStore) -> Run:
+        """Every run is recorded, since `holdout` may be set later."""
+        if run.is_holdout:
+            query_hashes = set(map(self.dataset.compute_query_hash, self.dataset.queries))
+            count = _count_systems(store.get_evaluations(), query_hashes)
+            run = replace(run, earlier_system_count=count)
+        for evaluation in _iter_evaluations(run, self.dataset):
+            store.put_evaluation(evaluation)
+        return run
+
+    def _load_tuning_dataset(self) -> Dataset | None:
+        """Under `--holdout`, learned rankers train on the other queries."""
+        has_learned = any(system.is_learned for system in self.experiment.systems.values())
+        if not (has_learned and self.dataset.is_holdout) or self.dataset.feed:
+            return None
+        return load_run_dataset(self.experiment, self.initial_run.limit)
 
     async def _load_searches(
         self, graph: SystemGraph, fresh_run: FreshRun | None, offline_reason: str | None
@@ -232,9 +286,11 @@ class DatasetRun:
     ) -> AsyncIterator[BatchEvaluator]:
         experiment, dataset, compute = self.experiment, self.dataset, ComputePool(compute_settings)
         async with session, compute:
-            backends = BackendPool(
-                experiment, session, self._base_directory, dataset.document_grades
-            )
+            tuning_dataset = self._load_tuning_dataset()
+            grades = dataset.document_grades
+            if tuning_dataset:
+                grades = grades | tuning_dataset.document_grades
+            backends = BackendPool(experiment, session, self._base_directory, grades)
             context = BuildContext(
                 name="",
                 dataset=dataset,
@@ -248,14 +304,16 @@ class DatasetRun:
             dispatcher = Dispatcher(session.stop_signal, compute, self._progress)
             if self._generator:
                 await self._generate_queries(self._generator, context, dispatcher)
-            evaluator = self._build_evaluator(context, dispatcher)
+            evaluator = self._build_evaluator(context, dispatcher, tuning_dataset)
             await self._load_searches(evaluator.graph, fresh_run, offline_reason)
             evaluator.run = replace(evaluator.run, hashes=self.initial_run.hashes)
             yield evaluator
 
-    def _build_evaluator(self, context: BuildContext, dispatcher: Dispatcher) -> BatchEvaluator:
+    def _build_evaluator(
+        self, context: BuildContext, dispatcher: Dispatcher, tuning_dataset: Dataset | None = None
+    ) -> BatchEvaluator:
         experiment, run = self.experiment, self.initial_run
-        graph = build_system_graph(experiment, context)
+        graph = build_system_graph(experiment, context, tuning_dataset)
         check_probed_systems(experiment, graph)
         check_measurable(experiment, list_probeable_systems(graph))
         labels, judge = create_label_source(experiment, context, graph, dispatcher, run)
@@ -342,8 +400,9 @@ class ExperimentRun:
         """
         if offline and self._fresh_run:
             raise InputError("--offline sends nothing, and --fresh sends every call: choose one")
+        other_out = out and out / HOLDOUT_DIRECTORY
         if self._holdout:
-            out = out and out / HOLDOUT_DIRECTORY
+            out, other_out = other_out, out
             if against and (against / HOLDOUT_DIRECTORY).is_dir():
                 against /= HOLDOUT_DIRECTORY
         input_paths = {path for run in self._runs.values() for path in iter_paths(run.experiment)}
@@ -374,6 +433,8 @@ class ExperimentRun:
                 )
             if out:
                 save_result(results[name], out / name, render_page, previous, input_paths)
+            if other_out and run.experiment.dataset.holdout:
+                refresh_other_side(other_out / name, results[name], render_page)
             spending = _create_remaining_budgets(spending)
         # Until every result is complete and saved, --fresh resumes.
         if self._fresh_run and all(result.complete for result in results.values()):

@@ -139,7 +139,7 @@ class SystemGraph:
     nodes: dict[str, SystemNode]  # in the order of the experiment file
     levels: list[list[str]]  # each depends on earlier levels only
     base_directory: Path
-    training: SystemGraph | None = None  # what a feed's learned rankers read, on an earlier split
+    training: SystemGraph | None = None  # what learned rankers train on, if not on these queries
 
     @property
     def rankings(self) -> UpstreamRankings:
@@ -184,26 +184,31 @@ class SystemGraph:
         )
 
 
-def build_system_graph(experiment: Experiment, context: BuildContext) -> SystemGraph:
-    training = _build_training_graph(experiment, context)
+def build_system_graph(
+    experiment: Experiment, context: BuildContext, tuning_dataset: Dataset | None = None
+) -> SystemGraph:
+    """`tuning_dataset` has the queries that are not held out, if learned rankers train on those."""
+    training = _build_training_graph(experiment, context, tuning_dataset)
     if training:
         training_data = TrainingData(training.nodes[CANDIDATES].dataset, training.rankings)
         context = replace(context, training=training_data)
     return replace(_build_graph(experiment, experiment.nodes, context), training=training)
 
 
-def _build_training_graph(experiment: Experiment, context: BuildContext) -> SystemGraph | None:
-    """Cross-validation by user would train on events after a feed's split."""
+def _build_training_graph(
+    experiment: Experiment, context: BuildContext, tuning_dataset: Dataset | None
+) -> SystemGraph | None:
+    """Cross-validation would train on held-out queries, or on events after a feed's split."""
     learned_names = [name for name, settings in experiment.nodes.items() if settings.is_learned]
-    if not (context.dataset.feed and learned_names):
+    if not ((context.dataset.feed or tuning_dataset) and learned_names):
         return None
     names = {CANDIDATES, *(s for n in learned_names for s in list_upstream(experiment.nodes, n))}
-    if run_names := sorted(names & context.dataset.runs.keys()):
+    if context.dataset.feed and (run_names := sorted(names & context.dataset.runs.keys())):
         raise InputError(
             f"a learned ranker cannot depend on the run file of '{run_names[0]}': it trains on an "
             "earlier split of the interactions, for which the file has no rankings"
         )
-    dataset = create_training_dataset(context.dataset, context.seed)
+    dataset = tuning_dataset or create_training_dataset(context.dataset, context.seed)
     context = replace(context, dataset=dataset, shared={})  # it has other items and queries
     return _build_graph(experiment, sorted(names), context)
 

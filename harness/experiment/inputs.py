@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import astuple, replace
 from typing import cast
 
+from harness._utils.formatting import format_count
 from harness._utils.hashing import hash_values
 from harness._utils.values import suggest_name
+from harness.analysis.earlier import describe_judge_change, match_queries
 from harness.analysis.feed import describe_feed
 from harness.analysis.gates import Gate
 from harness.analysis.records import JudgeMetadata, Run
@@ -14,7 +16,7 @@ from harness.clicks.manifest import Manifest
 from harness.clicks.storage import find_label_directories
 from harness.core import InputError
 from harness.data.corpus import DOCUMENTS
-from harness.data.dataset import Dataset
+from harness.data.dataset import Dataset, hash_for_pairing
 from harness.data.loading import load_corpus, load_dataset
 from harness.experiment.config import Experiment
 from harness.labeling.audit import load_audit
@@ -117,6 +119,10 @@ def create_run(
         clicks=cast(Manifest | None, dataset.click_manifest),
         feed=describe_feed(dataset),
         limit=limit if dataset.counts["queries_beyond_limit"] else None,
+        query_hashes={
+            query.id: hash_for_pairing(query, dataset.judgments.get(query.id, {}))
+            for query in dataset.answerable_queries
+        },
         is_holdout=dataset.is_holdout,
         has_judgments=bool(dataset.qrels) or any(dataset.judgments.values()),
         audit=load_audit(dataset, experiment.judge),
@@ -159,28 +165,24 @@ def _list_metric_names(experiment: Experiment) -> list[str]:
 def check_comparable(run: Run, previous: Result) -> None:
     if not previous.complete:
         raise InputError(f"--against: the result in {previous.directory} is incomplete")
-    for part in ("queries", "judgments"):
-        if previous.run.hashes[part] != run.hashes[part]:
-            raise InputError(
-                f"--against: the {part} differ from those of {previous.directory}, "
-                "so the results cannot be paired"
-            )
+    match = match_queries(run, previous.run)
+    # Leaving these out would bias the sample: a query is often regraded because of its results.
+    if match.relabelled:
+        raise InputError(
+            f"--against: the judgments differ from those of {previous.directory} for "
+            f"{format_count(len(match.relabelled), 'query', 'queries')}, such as "
+            f"'{min(match.relabelled)}'. Run the earlier experiment again with these judgments"
+        )
+    if not match.paired:
+        raise InputError(
+            f"--against: the queries differ from those of {previous.directory}: none has the same "
+            "id, text and scope in both, so the results cannot be paired"
+        )
 
 
 def check_same_judge(judge: JudgeMetadata | None, previous: Result) -> None:
     """The grades of two judges cannot be paired."""
-    other = previous.run.judge
-    if judge and other:
-        is_equal = {
-            "model": judge.model == other.model,
-            "prompt": judge.prompt_sha256 == other.prompt_sha256,
-            "scale": judge.scale == other.scale,
-        }
-        changed = " and ".join(key for key in is_equal if not is_equal[key])
-        cause = changed and f"the judge's {changed} changed"
-    else:
-        cause = "only one of the runs has a [judge]" if judge or other else ""
-    if cause:
+    if cause := describe_judge_change(judge, previous.run.judge):
         raise InputError(
             f"--against: the judgments differ from those of {previous.directory}: {cause}, "
             "so the results cannot be paired"

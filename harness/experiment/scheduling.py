@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from harness._utils.hashing import shuffle_by_id
+from harness.analysis.earlier import PreviousRun
 from harness.analysis.records import Look, QueryRecord, RaceMetadata, Run, parse_frequencies
-from harness.analysis.summarize import PreviousRun, summarize_look
+from harness.analysis.summarize import summarize_look
 from harness.analysis.summary import Summary
 from harness.backends.budget import Spending
 from harness.data.queries import Query

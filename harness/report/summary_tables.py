@@ -4,6 +4,7 @@ A builder's `is_detailed` adds the columns and notes that only the page shows.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from harness._utils.formatting import (
@@ -13,7 +14,8 @@ from harness._utils.formatting import (
     format_percent,
     format_usd,
 )
-from harness.analysis.notes import describe_labels
+from harness.analysis.comparison import Change
+from harness.analysis.notes import describe_earlier_run, describe_labels
 from harness.analysis.probes import AdversarialSummary, AnyCaseRates, CaseRates
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
@@ -324,19 +326,30 @@ def build_partial_table(summary: Summary) -> Table:
 
 
 def build_earlier_run_table(summary: Summary, is_detailed: bool = False) -> Table:
-    rows: list[Row] = [
-        [
-            build_system_cell(summary, name) if is_detailed else summary.get_label(name),
-            build_difference_cell(change),
-            *format_test_result(change) * is_detailed,
-        ]
-        for name, system in sort_systems(summary).items()
-        if (change := system.versus_earlier)
-    ]
+    rows = list[Row]()
+    changes = summary.earlier_run.systems if summary.earlier_run else {}
+    for name, system in sort_systems(summary).items():
+        comparison, change = system.versus_earlier, changes.get(name)
+        if comparison or change:
+            rows.append(
+                [
+                    build_system_cell(summary, name) if is_detailed else summary.get_label(name),
+                    build_difference_cell(comparison) if comparison else "-",
+                    *format_test_result(comparison) * is_detailed,
+                    _format_change(change.cost_per_1000_usd, format_usd) if change else "-",
+                    _format_change(change.p95_ms, format_duration) if change else "-",
+                ]
+            )
     titles = [f"{summary.headline} vs the earlier run"]
     if is_detailed:
         titles = [f"change in {summary.headline}", "p", "W/T/L"]
-    return Table(["system", *titles], rows, title="Against the earlier run")
+    legend = " ".join(describe_earlier_run(summary))
+    header = ["system", *titles, "$/1,000 queries", "p95"]
+    return Table(header, rows, legend, "Against the earlier run")
+
+
+def _format_change(change: Change, format_value: Callable[[float | None], str]) -> str:
+    return " to ".join(dict.fromkeys(map(format_value, (change.earlier, change.current))))
 
 
 def _build_traffic_table(summary: Summary) -> Table:
@@ -483,7 +496,8 @@ def _build_metric_table(comparison: ResultComparison, metric: str) -> Table:
 def _build_decision_table(comparison: ResultComparison) -> Table:
     rows, names_by_recommendation = list[Row](), dict[str, list[str]]()
     for name, summary in comparison.summaries.items():
-        text, is_recommendation = _describe_decision(summary)
+        text = summary.describe_decision()
+        is_recommendation = text.startswith(("ship ", "keep "))
         shipped = summary.decision and summary.decision.system
         gain = _build_gain_cell(summary.systems[shipped]) if shipped else Cell("-")
         is_provisional = is_recommendation and summary.labels.is_provisional
@@ -508,17 +522,3 @@ def _build_decision_table(comparison: ResultComparison) -> Table:
     elif [len(names) for names in names_by_recommendation.values()] == [len(rows)]:
         legend = "The recommendation is the same in every result."
     return Table(["result", "queries", "baseline", "decision", "gain"], rows, legend)
-
-
-def _describe_decision(summary: Summary) -> tuple[str, bool]:
-    """Return the decision as text, and whether it recommends a system."""
-    decision = summary.decision
-    if not summary.complete:
-        return "incomplete", False
-    if not decision:
-        return "none saved", False
-    if decision.system:
-        return f"ship {summary.get_label(decision.system)}", True
-    if decision.outcome == "keep_baseline":
-        return f"keep {summary.get_label(summary.baseline)}", True
-    return decision.outcome.replace("_", " "), False

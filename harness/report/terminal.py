@@ -10,6 +10,7 @@ from harness.rankers.ranking import sum_known
 from harness.report.summary_tables import (
     build_collection_tables,
     build_comparison_table,
+    build_earlier_run_table,
     build_secondary_tables,
     describe_gates,
     list_metrics,
@@ -60,7 +61,11 @@ def format_result(summary: Summary) -> str:
 
 
 def format_collection(comparison: ResultComparison) -> str:
-    return join_paragraphs(*map(format_table, build_collection_tables(comparison)))
+    paragraphs = list(map(format_table, build_collection_tables(comparison)))
+    for name, summary in comparison.paired_summaries.items():
+        table = build_earlier_run_table(summary)
+        paragraphs += [wrap_text(f"== {name}"), format_table(table) or wrap_text(table.legend)]
+    return join_paragraphs(*paragraphs)
 
 
 def format_run_cost(summary: Summary, unpriced_call_count: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from harness.analysis.earlier import compare_systems, match_queries, summarize_earlier_run
 from harness.analysis.notes import describe_labels
 from harness.analysis.summary import Summary
 from harness.core import InputError
@@ -19,10 +20,11 @@ MetricValues = dict[str, dict[str, float | None]]  # by system, then by metric
 
 
 class ResultComparison(dict[str, Any]):
-    """The JSON of `compare`: `results`, `mean` and `decisions`."""
+    """The JSON of `compare`: `results`, `mean`, `decisions`, and `paired` if any result is."""
 
     def __init__(self, summaries: Mapping[str, Summary]) -> None:
         self.summaries = summaries
+        self.paired_summaries: dict[str, Summary] = {}  # each with its `earlier_run`
         self._metric_names: dict[Metric, str] = {}
         results = {name: self._get_values(summary) for name, summary in summaries.items()}
         decisions: dict[str, dict[str, object] | None] = {
@@ -33,6 +35,19 @@ class ResultComparison(dict[str, Any]):
             if decision and (labels := describe_labels(summaries[name])):
                 decision.update(labels, provisional=summaries[name].labels.is_provisional)
         super().__init__(results=results, mean=_compute_means(results), decisions=decisions)
+
+    def add_pair(self, name: str, result: Result, earlier_name: str, earlier: Result) -> None:
+        """Compares `result` with `earlier`, as `--against` would have."""
+        summary = self.paired_summaries[name] = result.typed_summary.copy_figures()
+        summary.earlier_run = summarize_earlier_run(summary, result.run, earlier)
+        summary.earlier_run.name = earlier_name
+        comparisons = compare_systems(summary, result.run, earlier)
+        for system_name, system in summary.systems.items():
+            system.versus_earlier = comparisons.get(system_name)
+        self.setdefault("paired", {})[name] = {
+            "earlier_run": summary.earlier_run.model_dump(mode="json"),
+            "versus_earlier": {n: c.model_dump(mode="json") for n, c in comparisons.items()},
+        }
 
     def get_metric_name(self, spelling: str) -> str:
         """The first spelling of that metric among the results."""
@@ -92,23 +107,39 @@ class DatasetResults(dict[str, Result]):
 def compare_directories(directories: Iterable[Path]) -> ResultComparison:
     """Loads and tabulates results. Where two have the same directory name, paths name them.
 
+    Each result is paired with the first one, of a preceding directory, that has any of its queries.
+
     Args:
         directories: Each holds a result, or a result for each of several datasets.
     """
     paths: dict[Path, Path] = {}
-    for directory in directories:
+    indexes: dict[Path, int] = {}  # in `directories`
+    for index, directory in enumerate(directories):
         members = list_dataset_directories(directory)
         for path in [directory, *members] if has_result(directory) or not members else members:
             paths.setdefault(path.resolve(), path)
+            indexes.setdefault(path.resolve(), index)
     if not paths:
         raise InputError("compare needs at least one result directory")
     names = [path.name or resolved.name for resolved, path in paths.items()]
-    return ResultComparison(
-        {
-            name if names.count(name) == 1 else path.as_posix(): load_result(path).typed_summary
-            for name, path in zip(names, paths.values(), strict=True)
-        }
-    )
+    results = {
+        name if names.count(name) == 1 else path.as_posix(): load_result(path)
+        for name, path in zip(names, paths.values(), strict=True)
+    }
+    comparison = ResultComparison({name: result.typed_summary for name, result in results.items()})
+    index_by_name = dict(zip(results, indexes.values(), strict=True))
+    for name, result in results.items():
+        for earlier_name, earlier in results.items():
+            if index_by_name[earlier_name] < index_by_name[name] and _can_pair(result, earlier):
+                comparison.add_pair(name, result, earlier_name, earlier)
+                break
+    return comparison
+
+
+def _can_pair(result: Result, earlier: Result) -> bool:
+    match = match_queries(result.run, earlier.run)
+    is_complete = result.complete and earlier.complete
+    return is_complete and bool(match.paired or match.relabelled)
 
 
 def _compute_means(results: Mapping[str, MetricValues]) -> MetricValues:

@@ -33,6 +33,8 @@ from harness.analysis.records import (
 )
 from harness.analysis.summary import Summary
 from harness.core import InputError
+from harness.data.dataset import hash_for_pairing
+from harness.data.queries import Query
 from harness.labeling.audit import Audit
 from harness.labeling.sources import Provenance
 from harness.pipeline.reading import Reading
@@ -46,7 +48,7 @@ from harness.results.output_directory import (
     RECORDS,
     SUMMARY,
     list_dataset_directories,
-    read_file_hashes,
+    read_receipt,
 )
 from harness.results.result import Result
 
@@ -102,7 +104,7 @@ declare_stored_keys(
     "experiment_file unanswerable_records writer_totals is_holdout earlier_system_count "
     "experiment systems metric_names baseline test seed hashes counts cases clicks limit "
     "spent_usd unpriced_calls unconfirmed_usd is_cap_reached race has_judgments judge audit feed "
-    "records generation text_checksums",
+    "records generation text_checksums query_hashes",
 )
 declare_stored_keys(FeedMetadata, "split_time catalog_size new_item_ids private_user_count")
 declare_stored_keys(GeneratedQuery, "id text source_id overlap tenant groups")
@@ -137,13 +139,16 @@ def load_result(out: Path) -> Result:
         raise InputError(f"{out} holds no result: {Path(error.filename).name} is missing") from None
     except OSError, ValueError, EOFError, LookupError, TypeError, StopIteration, zlib.error:
         raise InputError(f"the result in {out} is damaged. Run the experiment again") from None
+    receipt = read_receipt(out)
     warnings = [
         f"{name} was changed after the run: it fails its receipt."
-        for name, expected_hash in reversed(read_file_hashes(out).items())
+        for name, expected_hash in (reversed(receipt.files.items()) if receipt else ())
         if name in (SUMMARY, RECORDS) and expected_hash != hash_file(out / name)
     ]
     summary.notes = raw_summary["notes"] = warnings + summary.notes
-    result = Result(summary, run, DocumentLookup(run), out)
+    result = Result(
+        summary, run, DocumentLookup(run), out, created=receipt.created if receipt else None
+    )
     result.summary = raw_summary  # as it was saved
     return result
 
@@ -165,7 +170,13 @@ def _upgrade_result(summary: Summary, run: Run) -> Run:
         for name, system in run.systems.items()
         if system.after and system.explicit_keys is None
     }
-    return replace(run, systems=run.systems | systems)
+    query_hashes = run.query_hashes or {
+        r.id: hash_for_pairing(
+            Query(r.id, r.text), {} if run.has_pooled_labels else r.grades
+        )._replace(scope="")
+        for r in run.records
+    }
+    return replace(run, systems=run.systems | systems, query_hashes=query_hashes)
 
 
 def _infer_explicit_keys(table: SettingsTable) -> list[str]:

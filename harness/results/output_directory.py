@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from harness._utils.filesystem import check_writable, hash_file
 from harness._utils.formatting import format_count
@@ -59,6 +59,7 @@ class Receipt(BaseModel):
     sampling: dict[str, object]  # by system, the settings as sent
     libraries: dict[str, str]
     files: dict[str, str]  # SHA-256, by path relative to the result directory
+    holdout: bool = Field(default=False, exclude_if=lambda value: not value)
     sha256: str = ""
 
     def with_files(self, file_hashes: dict[str, str]) -> Self:
@@ -94,6 +95,7 @@ def build_receipt(result: Result, file_hashes: dict[str, str]) -> Receipt:
             **{name: version(name) for name in loaded},
         },
         files={},
+        holdout=result.run.is_holdout,
         **describe_labels(result.typed_summary),
     ).with_files(file_hashes)
 
@@ -175,7 +177,13 @@ def has_result(directory: Path) -> bool:
 def list_dataset_directories(out: Path) -> list[Path]:
     """The subdirectories of `out` that hold the result of one dataset."""
     directories = sorted(path.parent for path in out.glob(f"[!.]*/{SUMMARY}"))
-    return [directory for directory in directories if not is_reserved_name(directory.name)]
+    return [d for d in directories if not (is_reserved_name(d.name) or _is_holdout_directory(d))]
+
+
+def _is_holdout_directory(directory: Path) -> bool:
+    """A dataset may have the same name, in an experiment without `holdout`."""
+    receipt = read_receipt(directory) if directory.name == HOLDOUT_DIRECTORY else None
+    return bool(receipt and receipt.holdout)
 
 
 def select_directory(result: Result, out: Path, against: Result | None) -> tuple[Path, str | None]:

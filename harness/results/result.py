@@ -25,11 +25,18 @@ class Result:
     documents: DocumentLookup
     directory: Path | None = None  # where it is saved
     redirect_reason: str | None = None  # why `directory` is a subdirectory of the requested one
+    created: str | None = None  # when a loaded result was saved, in ISO 8601
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
         return self.typed_summary.model_dump(mode="json", exclude_unset=True)
+
+    @property
+    def name(self) -> str:
+        """The end of the directory's path, which is all that a shared page may show of it."""
+        parts = self.directory.resolve().parts if self.directory else ()
+        return "/".join(parts[-2 if self.run.is_holdout else -1 :])
 
     @property
     def records(self) -> list[QueryRecord]:

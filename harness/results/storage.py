@@ -97,13 +97,24 @@ def _remove_superseded_results(out: Path, inputs: Collection[Path]) -> None:
                 directory.rmdir()
 
 
-def _refresh_document_text(directory: Path, current: Result, render_page: PageRenderer) -> None:
+def refresh_other_side(out: Path, current: Result, render_page: PageRenderer) -> None:
+    """Refreshes the results in `out`, which are on the other side of `holdout`. Only the hash of
+    the corpus does not depend on the side."""
+    for directory in list_result_directories(out):
+        _refresh_document_text(directory, current, render_page, ("corpus",))
+
+
+def _refresh_document_text(
+    directory: Path,
+    current: Result,
+    render_page: PageRenderer,
+    hash_keys: Collection[str] = ("corpus", "hits", "queries", "private_users"),
+) -> None:
     """If the data has changed, rewrites the files of a kept result that hold document text,
     since a document may have been withdrawn."""
     previous = read_receipt(directory)
     if not previous or all(
-        previous.hashes.get(key) == current.run.hashes.get(key)
-        for key in ("corpus", "hits", "queries", "private_users")
+        previous.hashes.get(key) == current.run.hashes.get(key) for key in hash_keys
     ):
         return
     names = [

@@ -187,6 +187,7 @@ class EvaluatedSystem:
             )
         if names and self._run.generation:
             return load_corpus(settings, keep=())
+        settings = settings.model_copy(update={"holdout": 0})  # no query is evaluated
         return (
             load_dataset(settings, keep=(), keep_unjudged=True).require_corpus() if names else None
         )

@@ -78,11 +78,9 @@ def test_against_compares_a_system_with_its_previous_result(options, status):
     assert "vs the earlier run" in command_result.out
 
 
-def test_against_refuses_other_queries_or_judgments():
+def test_against_refuses_other_judgments():
     gate = 'value = "calls"\nmin = 0'
     run_toml(create_experiment(gate), out="previous")
-    command_result, _ = run_toml(create_experiment(gate, queries=5), "--against", "previous")
-    assert (command_result.status, "queries differ" in command_result.err) == (2, True)
     text = create_experiment(gate)
     Path("qrels.txt").write_text(Path("qrels.txt").read_text().replace("q0d0 0", "q0d0 1"))
     command_result, _ = run_toml(text, "--against", "previous")

@@ -103,7 +103,7 @@ class LearnedSettings(SystemSettings):
     def build_ranker(self, context: BuildContext) -> Ranker:
         if context.saved_models is not None:
             return SavedModelRanker(self, context.saved_models[context.name])
-        return (EarlierSplitRanker if context.training else LearnedRanker)(self, context)
+        return (TrainingSetRanker if context.training else LearnedRanker)(self, context)
 
     @abstractmethod
     def fit_model(self, queries: Sequence[Examples]) -> TrainedModel: ...
@@ -352,8 +352,8 @@ class LearnedRanker(Ranker):
         return self._settings.fit_model(queries)
 
 
-class EarlierSplitRanker(LearnedRanker):
-    """Trains one model on `context.training`, whose labels all precede the evaluated ones."""
+class TrainingSetRanker(LearnedRanker):
+    """Trains one model on `context.training`, which has none of the evaluated labels."""
 
     requires_all_queries = False
 
