@@ -69,7 +69,7 @@ def test_no_call_or_file_has_a_held_out_query(mock_llm):
     hidden_ids = get_ids(harness.run(create_experiment(), holdout=True))
     assert harness.plan(experiment).queries == 40 - len(hidden_ids)
     harness.run(experiment, "out")
-    texts = [repr(request) for request in mock_llm.requests]
+    texts = [call.prompt for call in mock_llm.calls]
     for path in Path("out").rglob("*.*"):
         content = path.read_bytes()
         texts.append((gzip.decompress(content) if path.suffix == ".gz" else content).decode())
