@@ -14,6 +14,7 @@ PARTS = (
     "passages",
     "distillation",
     "claims",
+    "findings",
     "scale",
     "first_stage",
     "clicks",

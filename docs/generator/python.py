@@ -36,7 +36,8 @@ from harness.testing.resistance import SuccessRate
 
 # Public functions return these. The other members of each are internal.
 _RETURNED_MEMBERS = {
-    Result: "complete passed verdict summary table per_query rankings calls with_baseline",
+    Result: "complete passed verdict summary table per_query rankings calls "
+    "find_worst_queries with_baseline",
     DatasetResults: "complete passed verdict table comparison",
     Plan: "parts queries cap_usd",
     Scores: "table per_query means versus_baseline notes",

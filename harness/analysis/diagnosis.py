@@ -1,22 +1,38 @@
-"""Breaks quality down by depth, by stage and by subset of the queries."""
+"""Breaks quality down by depth, by stage, by subset of the queries and by query."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, takewhile
-from typing import NamedTuple
+from itertools import islice, pairwise, takewhile
+from typing import Annotated, Literal, NamedTuple
 
 from harness._utils.hashing import shuffle_by_id
 from harness.analysis.calls import summarize_calls
-from harness.analysis.fields import Gain, GainInterval, Loss, LossCount, Size, SummaryModel
-from harness.analysis.records import QueryRecord, Run, get_metric_values
+from harness.analysis.fields import (
+    Direction,
+    Gain,
+    GainInterval,
+    Loss,
+    LossCount,
+    Size,
+    SummaryModel,
+)
+from harness.analysis.records import QueryRecord, Run, get_metric_values, select_run_records
 from harness.metrics import Metric
 from harness.statistics.descriptive import compute_mean, compute_t_interval
 
 _DEPTHS = (1, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
 _MAX_SLICES_PER_FIELD = 30
 _MISSING_VALUE = "(none)"
+
+# The variables by which every run is sliced.
+BASELINE_SCORE = "baseline_score"
+QUERY_LENGTH = "query_length"
+RELEVANT_DOCUMENTS = "relevant_documents"
+# These bound the cost of measuring length bias.
+LENGTH_DEPTH = 30  # documents of a system's input
+LENGTH_SAMPLE_SIZE = 1000  # queries
 
 
 class SliceValue(SummaryModel):
@@ -33,6 +49,52 @@ class SliceSummary(SummaryModel):
     """The number of queries in the subset."""
     systems: dict[str, SliceValue]
     """The figures on that subset, by system."""
+
+
+class Slicing(NamedTuple):
+    field: str  # its key in `slices`
+    variable: str | None  # None for a query field
+    groups: dict[str, list[int]]  # indices of `Run.records`, by value
+
+
+class LengthBias(SummaryModel):
+    longer_first_rate: Annotated[float, Direction.NEUTRAL]
+    """How often the system ranks the longer of two documents of equal grade first, averaged over
+    the queries. 0.5 is no preference."""
+    input_longer_first_rate: Annotated[float, Direction.NEUTRAL]
+    """The same for the system's input order, on the same pairs."""
+    queries: Size
+    """The number of queries that have such a pair."""
+    p_uncorrected: Annotated[float, Direction.NEUTRAL]
+    """The p-value of a preference that the input order does not explain."""
+
+
+class Finding(SummaryModel):
+    system: str
+    """The system that the finding is about."""
+    kind: Literal["favours_long", "favours_short", "slice"]
+    """A length bias, or a slice in which the gain differs from that on the other queries."""
+    field: str | None = None
+    """For a slice, its key in `slices`."""
+    value: str | None = None
+    """For a slice, its key under `field`."""
+    p: Annotated[float, Direction.NEUTRAL]
+    """The p-value, corrected for all slices, systems and looks."""
+    text: str
+    """The finding as one sentence."""
+
+
+class Mistake(NamedTuple):
+    """The first rank at which `system` has a document of a lower grade than it could have had."""
+
+    system: str
+    record: QueryRecord
+    value: float  # the headline metric
+    baseline_value: float
+    rank: int
+    actual_id: str | None  # None if the system's results end before `rank`
+    expected_id: str
+    expected_rank: int | None  # None if the system's results lack `expected_id`
 
 
 class DepthSummary(SummaryModel):
@@ -155,20 +217,67 @@ def summarize_slate(name: str, run: Run) -> SlateSummary:
     )
 
 
-def summarize_slices(system_names: Collection[str], run: Run) -> dict[str, dict[str, SliceSummary]]:
-    """The headline metric for the most frequent values of each query field."""
-    slices, baseline, headline = {}, run.baseline, run.headline.name
-    for field in dict.fromkeys(field for record in run.records for field in record.fields):
+def slice_queries(system_names: Collection[str], run: Run) -> list[Slicing]:
+    """Groups the queries by the most frequent values of each field, and by each variable.
+
+    `system_names` are the systems that have a score for every query.
+    """
+    from harness.rankers.tokenizer import count_words
+
+    records, slicings = run.records, []
+    fields = dict.fromkeys(field for record in records for field in record.fields)
+    for field in fields:
         groups = defaultdict(list)
-        for record in run.records:
-            groups[record.fields.get(field, _MISSING_VALUE)].append(record)
-        if len(groups) < len(run.records) or len(groups) <= _MAX_SLICES_PER_FIELD:
-            values_by_frequency = sorted(groups, key=lambda value: (-len(groups[value]), value))
-            slices[field] = {
-                value: summarize_slice(groups[value], system_names, baseline, headline)
-                for value in values_by_frequency[:_MAX_SLICES_PER_FIELD]
-            }
-    return slices
+        for index, record in enumerate(records):
+            groups[record.fields.get(field, _MISSING_VALUE)].append(index)
+        if len(groups) < len(records) or len(groups) <= _MAX_SLICES_PER_FIELD:
+            values = sorted(groups, key=lambda value: (-len(groups[value]), value))
+            frequent_groups = {value: groups[value] for value in values[:_MAX_SLICES_PER_FIELD]}
+            slicings.append(Slicing(field, None, frequent_groups))
+    variables: dict[str, Sequence[float]] = {}
+    headline = run.headline
+    if run.baseline in system_names:
+        scores = get_metric_values(run.baseline, headline.name, records)
+        variables[BASELINE_SCORE] = [round(score, 3) for score in scores]
+    if not run.feed:  # its queries are users
+        variables[QUERY_LENGTH] = [count_words(record.text) for record in records]
+    variables[RELEVANT_DOCUMENTS] = [
+        sum(grade >= headline.rel for grade in record.grades.values()) for record in records
+    ]
+    for variable, numbers in variables.items():
+        key = f"{variable} (computed)" if variable in fields else variable
+        slicings.append(Slicing(key, variable, _split_into_terciles(numbers)))
+    return slicings
+
+
+def _split_into_terciles(values: Sequence[float]) -> dict[str, list[int]]:
+    """The indices of up to three ranges of `values`, ascending. Equal values share a range."""
+    count, indices = len(values), sorted(range(len(values)), key=values.__getitem__)
+    steps = [i for i in range(1, count) if values[indices[i - 1]] < values[indices[i]]]
+    cuts: set[int] = set()
+    for target in (count / 3, 2 * count / 3):
+        cuts.add(min((abs(i - target), i) for i in {*steps} - cuts or {count})[1])
+    groups = {}
+    for start, end in pairwise(sorted({0, *cuts, count})):
+        low, high = values[indices[start]], values[indices[end - 1]]
+        groups[f"{low:g}" if low == high else f"{low:g} to {high:g}"] = indices[start:end]
+    return groups
+
+
+def summarize_slices(
+    slicings: Sequence[Slicing], system_names: Collection[str], run: Run
+) -> dict[str, dict[str, SliceSummary]]:
+    """The headline metric of the systems `system_names` in each slice."""
+    records, headline = run.records, run.headline.name
+    return {
+        field: {
+            value: summarize_slice(
+                [records[i] for i in indices], system_names, run.baseline, headline
+            )
+            for value, indices in groups.items()
+        }
+        for field, _, groups in slicings
+    }
 
 
 def summarize_slice(
@@ -206,3 +315,49 @@ def summarize_partial(run: Run) -> SliceSummary | None:
         and summarize_calls(prefix, [name]).fallback_rate < 1
     ]
     return summarize_slice(prefix, names, run.baseline, run.headline.name)
+
+
+def list_worst_mistakes(name: str, run: Run, count: int) -> list[Mistake]:
+    """The mistakes of the system `name` on its `count` worst queries: those with the lowest gain
+    over the baseline, and then the lowest headline metric. It omits queries without a mistake."""
+    headline = run.headline.name
+
+    def get_sort_key(record: QueryRecord) -> tuple[float, float]:
+        value = record.entries[name].metrics[headline]
+        return value - record.entries[run.baseline].metrics[headline], value
+
+    records = sorted(select_run_records(run.records, name), key=get_sort_key)
+    return list(islice(filter(None, (_find_mistake(name, r, run) for r in records)), count))
+
+
+def _find_mistake(name: str, record: QueryRecord, run: Run) -> Mistake | None:
+    """The expected document is one that the system ranked within its depth, or that the baseline
+    has in its top k. A document that neither saw is a miss of the first stage."""
+    headline, entry = run.headline, record.entries[name]
+
+    def get_gain(document: str | None) -> float:
+        grade = (document and record.get_grade(document)) or 0
+        return max(0, grade) if headline.family == "nDCG" else grade >= headline.rel
+
+    order, baseline_order = (record.list_first_chunks(n) for n in (name, run.baseline))
+    ranks = {record.get_parent(document): rank for rank, document in enumerate(order, 1)}
+    available: dict[str, str] = {}  # by parent
+    for document in (*entry.ranking.order[: run.systems[name].depth], *baseline_order[: run.k]):
+        available.setdefault(record.get_parent(document), document)
+    if headline.judged_only:
+        order = [d for d in order if record.grades.get(record.get_parent(d), -1) >= 0]
+    for actual_id in [*order, None][: headline.k][: run.slate_size]:
+        expected_id = max(available.values(), key=get_gain, default=None)
+        if expected_id and get_gain(expected_id) > get_gain(actual_id):
+            return Mistake(
+                name,
+                record,
+                entry.metrics[headline.name],
+                record.entries[run.baseline].metrics[headline.name],
+                ranks[record.get_parent(actual_id)] if actual_id else len(ranks) + 1,
+                actual_id,
+                expected_id,
+                ranks.get(record.get_parent(expected_id)),
+            )
+        available.pop(record.get_parent(actual_id or ""), None)
+    return None

@@ -72,6 +72,8 @@ class SystemQueryRecord:
     diversity: float | None = None  # of a feed's top k
     is_omitted: bool = False  # the system was not run, since no order of its input changes a score
     unread_share: float = 0  # of the text of its relevant input documents, on average
+    # The words that it reads of each top document of its input. Only a sample of queries has them.
+    input_lengths: list[int] = field(default_factory=list)
 
     @property
     def final_order(self) -> list[str]:

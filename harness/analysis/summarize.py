@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from harness.analysis.decision.assessment import Assessment
 from harness.analysis.decision.outcome import add_decision, add_early_stopping, choose_system
-from harness.analysis.diagnosis import summarize_partial, summarize_slices
+from harness.analysis.diagnosis import slice_queries, summarize_partial, summarize_slices
 from harness.analysis.earlier import (
     PreviousRun,
     compare_systems,
@@ -13,6 +13,7 @@ from harness.analysis.earlier import (
 )
 from harness.analysis.evidence import Evidence, compare_with_baseline, measure_overlap
 from harness.analysis.feed import summarize_feed, summarize_item_slices
+from harness.analysis.findings import list_findings
 from harness.analysis.gates import Gate
 from harness.analysis.generation import summarize_generation
 from harness.analysis.labels import summarize_labels
@@ -108,7 +109,9 @@ def _add_conclusions(summary: Summary, assessment: Assessment | None, run: Run) 
     """Sets the parts that depend on which systems remain."""
     names = [n for n in summary.scored_systems if all(n in r.entries for r in run.records)]
     summary.choice = choose_system(summary, assessment)
-    summary.slices = summarize_slices(names, run) if summary.labels.can_compare else {}
+    slicings = slice_queries(names, run) if summary.labels.can_compare else []
+    summary.slices = summarize_slices(slicings, names, run)
+    summary.findings = list_findings(summary, run, slicings, names) if slicings else []
     if run.feed:
         summary.feed = summarize_feed(run.feed)
     if run.feed and summary.slices:

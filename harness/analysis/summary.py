@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from harness.analysis.comparison import EarlierRun
-from harness.analysis.diagnosis import SliceSummary
+from harness.analysis.diagnosis import Finding, SliceSummary
 from harness.analysis.feed import FeedSummary
 from harness.analysis.fields import (
     Direction,
@@ -195,9 +195,12 @@ class Summary(SummaryModel):
     partial: SliceSummary | None = None
     """At the spend cap, the comparison on the queries that every system finished."""
     slices: dict[str, dict[str, SliceSummary]]
-    """The headline metric by query field and value, each with the keys of `partial`. A feed has
-    `user.new`, `user.returning`, `item.new` and `item.known`; the last two count only such items as
-    relevant."""
+    """The headline metric by query field and value, each with the keys of `partial`. Every run
+    also has `baseline_score`, `query_length` and `relevant_documents`, in up to three ranges. A
+    feed has `user.new`, `user.returning`, `item.new` and `item.known`; the last two count only such
+    items as relevant."""
+    findings: list[Finding] = []
+    """The length biases and the differences between slices that a corrected test supports."""
     verdict: list[str]
     """The decision as a sentence, followed by its reasons."""
     notes: list[str]

@@ -11,6 +11,7 @@ from harness.analysis.comparison import BaselineOverlap, Comparison, EarlierComp
 from harness.analysis.cutoff import CutoffSummary, summarize_cutoff
 from harness.analysis.diagnosis import (
     DepthSummary,
+    LengthBias,
     SlateSummary,
     compute_reranker_ndcg,
     summarize_depths,
@@ -50,7 +51,7 @@ QUALITY_SECTIONS = {"metrics", "ci95", "judged", "reranker_ndcg", "recall", "cei
 QUALITY_SECTIONS |= {"versus_baseline", "versus_earlier", "cutoff"}
 # Any of these in a path: the number is from `add_diagnostics`, or is `overlap`.
 DIAGNOSTIC_KEYS = {"judged", "reranker_ndcg", "depths", "recall", "ceiling", "slate", "serving"}
-DIAGNOSTIC_KEYS |= {"coverage", "diversity", "new_item_share", "overlap", "cutoff"}
+DIAGNOSTIC_KEYS |= {"coverage", "diversity", "new_item_share", "overlap", "cutoff", "length_bias"}
 
 
 class SystemDecision(SummaryModel):
@@ -140,6 +141,8 @@ class SystemSummary(CallSummary):
     """The share of relevant documents in the system's whole ranking."""
     ceiling: Gain = None
     """The headline metric of a perfect reranker of the system's whole ranking."""
+    length_bias: LengthBias | None = None
+    """The system's preference for long or short documents, among those of equal grade."""
     slate: SlateSummary | None = None
     """The effect of the slate's rules."""
     order: OrderSummary | None = None
@@ -264,6 +267,8 @@ def summarize_system(name: str, run: Run, *, has_grades: bool) -> SystemSummary:
 
 def add_diagnostics(system: SystemSummary, name: str, run: Run, *, has_grades: bool) -> None:
     """Sets the fields that explain the quality of `system`. They are slow, and decide nothing."""
+    from harness.analysis.findings import measure_length_bias  # numpy, which `show` does not load
+
     is_scored = has_grades and not system.unfinished_queries
     run = run.select_queries(name) if is_scored else replace(run, records=[])
     judged, ranked = Metric("", "Judged", run.k), select_run_records(run.records, name)
@@ -274,6 +279,8 @@ def add_diagnostics(system: SystemSummary, name: str, run: Run, *, has_grades: b
         system.depths = [] if run.has_pooled_labels else summarize_depths(name, run)
         system.recall = system.depths[-1].recall if system.depths else None
         system.ceiling = system.depths[-1].ceiling if system.depths else None
+    if system.has_quality and (length_bias := measure_length_bias(name, run)):
+        system.length_bias = length_bias
     if run.feed:
         system.coverage, system.diversity, system.new_item_share = measure_exposure(name, run)
     if run.slate_size:

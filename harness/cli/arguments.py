@@ -133,10 +133,11 @@ def build_parser() -> ArgumentParser:
     )
     add("--json", action="store_true", dest="as_json", help="print JSON")
 
-    help_text = "print one query's rankings, prompts and replies"
+    help_text = "print one query's rankings, prompts and replies, or the worst queries"
     add = add_command("show", commands.show_query, help_text).add_argument
     add("directory", type=Path, metavar="DIR", help="the result directory")
-    add("query_id", metavar="QUERY_ID", help="the id of the query")
+    add("query_id", nargs="?", metavar="QUERY_ID", help="the id of the query")
+    add("--worst", type=int, metavar="N", help="list each system's N worst queries instead")
     add("--system", metavar="NAME", help="only this system")
 
     help_text = "write a system's scores as training data for a small model"

@@ -161,10 +161,17 @@ def render_report(directory: Path, baseline: str | None) -> ExitStatus:
     return ExitStatus.SUCCESS
 
 
-def show_query(directory: Path, query_id: str, system: str | None) -> ExitStatus:
-    from harness.report.query import format_query
+def show_query(
+    directory: Path, query_id: str | None, worst: int | None, system: str | None
+) -> ExitStatus:
+    from harness.report.query import format_query, format_worst_queries
 
-    print_message(format_query(api.load(directory), query_id, system))
+    if query_id is not None and worst is None:
+        print_message(format_query(api.load(directory), query_id, system))
+    elif query_id is None and worst is not None:
+        print_message(format_worst_queries(api.load(directory), worst, system))
+    else:
+        raise InputError("show needs exactly one of QUERY_ID and --worst N")
     return ExitStatus.SUCCESS
 
 

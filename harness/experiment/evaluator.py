@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from harness._utils.hashing import hash_values, shuffle_by_id
+from harness.analysis.diagnosis import LENGTH_DEPTH, LENGTH_SAMPLE_SIZE
 from harness.analysis.feed import compute_diversity
 from harness.analysis.records import JudgeMetadata, QueryRecord, Run, SystemQueryRecord
 from harness.analysis.unjudged import can_unjudged_reverse
@@ -17,7 +18,8 @@ from harness.backends.call import CallContext
 from harness.backends.connection import Connection
 from harness.backends.pricing import estimate_tokens
 from harness.core import InputError
-from harness.data.dataset import Dataset
+from harness.data.dataset import Dataset, sample_queries
+from harness.data.fields import UNLIMITED_WORDS, truncate_text
 from harness.data.queries import Query
 from harness.experiment.config import Experiment
 from harness.experiment.graph import Dispatcher, SystemGraph, SystemNode
@@ -26,6 +28,7 @@ from harness.labeling.sources import LabelSource, QrelsSource
 from harness.probes.adversarial import ParaphraseWriter
 from harness.rankers.ranking import Ranking, sum_known
 from harness.rankers.settings import CANDIDATES, BuildContext, SlateSettings, build_slate
+from harness.rankers.tokenizer import count_words
 from harness.statistics.descriptive import FIRST_LOOK_SIZE, compute_mean
 
 
@@ -64,6 +67,7 @@ class BatchEvaluator:
     omitted_ids: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     unanswerable_records: dict[str, QueryRecord] = field(default_factory=dict)
     _prepared_systems: set[str] = field(default_factory=set)
+    _word_counts: dict[tuple[str, int], int] = field(default_factory=dict)  # by id and word limit
 
     def get_run(self) -> Run:
         """The run with its records so far, in the dataset's order and not that of evaluation."""
@@ -219,7 +223,28 @@ class BatchEvaluator:
             entry = SystemQueryRecord(ranking, slate=entry.slate, is_omitted=True)
         if self.dataset.feed:
             entry.diversity = compute_diversity(self.dataset, entry.final_order[: self.run.k])
+        elif query.id in self._length_sample and node.name != CANDIDATES:
+            is_own_order = not (entry.is_omitted or ranking.is_skipped or ranking.fell_back)
+            entry.input_lengths = self._measure_input_lengths(node, query) if is_own_order else []
         return entry
+
+    @cached_property
+    def _length_sample(self) -> set[str]:
+        queries = sample_queries(self.dataset.answerable_queries, LENGTH_SAMPLE_SIZE, self.run.seed)
+        return {query.id for query in queries}
+
+    def _measure_input_lengths(self, node: SystemNode, query: Query) -> list[int]:
+        """A system cannot prefer text that it does not read, so lengths end at its word limit."""
+        source = self.graph.nodes[node.after or CANDIDATES].rankings.get(query.id)
+        documents = source.order[: node.depth][:LENGTH_DEPTH] if source else []
+        is_limited = node.ranker and node.ranker.reads_text and node.reading.passages != "all"
+        limit = node.reading.snippet_words if is_limited else UNLIMITED_WORDS
+        counts, texts = self._word_counts, self.dataset.corpus.texts
+        for document in documents:
+            if (document, limit) not in counts:
+                text, _ = truncate_text(texts.get(document, ""), limit)
+                counts[document, limit] = count_words(text)
+        return [counts[document, limit] for document in documents]
 
     async def _label_records(self, records: Sequence[QueryRecord]) -> None:
         pools = {record.id: record.list_pool(self.run.pool_depth) for record in records}

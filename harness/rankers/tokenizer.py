@@ -30,6 +30,7 @@ _TOKEN = regex.compile(
     rf"|({_SPACED}+(?:(?<=\d)\.\d{_SPACED}*)*)(?:['\u2019]s(?!{_SPACED}))?",
     regex.VERSION1,
 )
+_UNSPACED_RUN = regex.compile(f"{_UNSPACED}+", regex.VERSION1)
 _CHARACTER = regex.compile(r".\p{M}*")
 _IGNORED = regex.compile(
     r"[\p{Default_Ignorable_Code_Point}--\u200b]"  # a zero-width space separates words
@@ -63,6 +64,15 @@ class Tokenizer[Term](dict[bytes, tuple[Term, ...]]):
         if len(chunk) <= _MAX_CACHED_BYTES and len(self) < _MAX_CACHED_CHUNKS:
             self[chunk] = terms
         return terms
+
+
+def count_words(text: str) -> int:
+    """In a script without spaces, two characters count as one word."""
+    if text.isascii():
+        return len(text.split())
+    unspaced_count = sum((len(run) + 1) // 2 for run in _UNSPACED_RUN.findall(text))
+    other_parts = _UNSPACED_RUN.sub(" ", text).split()
+    return unspaced_count + sum(not unspaced_count or any(map(str.isalnum, p)) for p in other_parts)
 
 
 @cache

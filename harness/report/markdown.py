@@ -29,6 +29,7 @@ def format_markdown(summary: Summary) -> str:
         f"- {'Gate passed' if gate.passed else '**Gate failed**'}: {_escape_markdown(gate.text)}"
         for gate in describe_gates(summary)
     ]
+    list_items += [f"- {_escape_markdown(finding.text)}" for finding in summary.findings]
     list_items += [f"- {_escape_markdown(note)}" for note in summary.notes]
     return join_paragraphs(
         *(f"**{_escape_markdown(sentence)}**" for sentence in describe_drift(summary)),

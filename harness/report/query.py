@@ -1,10 +1,11 @@
-"""The output of `show`: the rankings, prompts and replies of one query."""
+"""The output of `show`: the rankings, prompts and replies of one query, or the worst queries."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from harness._utils.formatting import collapse_whitespace, format_duration, format_percent
 from harness._utils.values import require_known
+from harness.analysis.diagnosis import Mistake
 from harness.analysis.records import QueryRecord
 from harness.analysis.summary import Summary
 from harness.core import InputError, Message, Snippet
@@ -59,7 +60,7 @@ def format_query(result: Result, query_id: str, system_name: str | None = None) 
     require_known([query_id], records, "query")
     require_known(names, result.run.systems, "system")
     record = records[query_id]
-    result = replace(result, documents=result.documents.select_query(record))
+    result = replace(result, documents=result.documents.select_queries([record]))
     lines = [wrap_text(f"Query {record.id}: {result.documents.get_query_text(record) or ''}")]
     if not summary.complete:
         lines.append(wrap_text(" ".join(summary.verdict)))
@@ -70,6 +71,41 @@ def format_query(result: Result, query_id: str, system_name: str | None = None) 
     for name in filter(record.entries.__contains__, names):
         lines += _format_calls(result, summary, record, name)
     return "\n".join(lines)
+
+
+def format_worst_queries(result: Result, count: int, system_name: str | None = None) -> str:
+    """Format each system's worst queries. The arguments are those of `find_worst_queries`."""
+    mistakes_by_system, documents = result.load_mistakes(count, system_name)
+    summary, result = result.typed_summary, replace(result, documents=documents)
+    paragraphs = [] if summary.complete else [wrap_text(" ".join(summary.verdict))]
+    if any(mistakes_by_system.values()) and documents.load_error:
+        paragraphs.append(wrap_text(f"Text cannot be shown: {documents.load_error}"))
+    for name, mistakes in mistakes_by_system.items():
+        title = f"the worst queries by {summary.headline}"
+        if name != summary.baseline:
+            title += f", against {summary.get_label(summary.baseline)}"
+        if not mistakes:
+            title = "no query has a better order of its documents"
+        paragraphs.append(wrap_text(f"== {summary.get_label(name)}: {title}"))
+        paragraphs += ["\n".join(_format_mistake(result, mistake)) for mistake in mistakes]
+    return "\n\n".join(paragraphs)
+
+
+def _format_mistake(result: Result, mistake: Mistake) -> Iterator[str]:
+    record, run = mistake.record, result.run
+    yield truncate_line(f"Query {record.id}: ", result.documents.get_query_text(record) or "")
+    scores = f"  {result.typed_summary.headline} {mistake.value:.3f}"
+    if mistake.system != run.baseline:
+        gain = mistake.value - mistake.baseline_value
+        scores += f", baseline {mistake.baseline_value:.3f} ({gain:+.3f})"
+    yield scores + ", fell back here" * record.has_fallback(run.get_stages(mistake.system))
+    position = f"rank {mistake.expected_rank}" if mistake.expected_rank else "absent"
+    yield _format_document(result, record, mistake.expected_id, f"  should have won: {position:8}")
+    prefix = f"  won:             rank {mistake.rank:<3}"
+    if mistake.actual_id:
+        yield _format_document(result, record, mistake.actual_id, prefix)
+    else:
+        yield f"{prefix} no document"
 
 
 def _format_ranking(
@@ -92,12 +128,16 @@ def _format_ranking(
         details.append(f"fallback in {format_percent(system.fallback_query_rate)} of queries")
     yield f"\n== {label}: {', '.join(details)}"
     for rank, document_id in enumerate(record.list_first_chunks(name)[: result.run.k], 1):
-        grade, parent = record.get_grade(document_id), record.get_parent(document_id)
-        judgment = "unjudged" if grade is None else f"grade {grade:g}"
-        judgment += " (model-labelled)" * (parent in record.model_labelled)
-        ids = f"{document_id} (of {parent})" if record.parents else document_id
-        prefix = f"{rank:3}. {judgment:9} {collapse_whitespace(ids)}  "
-        yield truncate_line(prefix, result.documents.get_text(record.id, document_id) or "")
+        yield _format_document(result, record, document_id, f"{rank:3}.")
+
+
+def _format_document(result: Result, record: QueryRecord, document_id: str, position: str) -> str:
+    grade, parent = record.get_grade(document_id), record.get_parent(document_id)
+    judgment = "unjudged" if grade is None else f"grade {grade:g}"
+    judgment += " (model-labelled)" * (parent in record.model_labelled)
+    ids = f"{document_id} (of {parent})" if record.parents else document_id
+    prefix = f"{position} {judgment:9} {collapse_whitespace(ids)}  "
+    return truncate_line(prefix, result.documents.get_text(record.id, document_id) or "")
 
 
 def _format_calls(

@@ -55,6 +55,7 @@ def format_result(summary: Summary) -> str:
         "\n".join(map(wrap_text, describe_drift(summary))),
         f"{wrap_text(summary.verdict[0])}\n{format_list(summary.verdict[1:])}".rstrip(),
         *map(format_table, [table, *build_secondary_tables(summary)]),
+        format_list(finding.text for finding in summary.findings),
         format_list(notes),
         "\n".join(gate_lines),
     )

@@ -73,9 +73,9 @@ class DocumentLookup:
             return f"the searches could not be repeated: {error}"
         return None
 
-    def select_query(self, record: QueryRecord) -> DocumentLookup:
-        """Returns a lookup that loads, and searches for, only the documents of `record`."""
-        run = replace(self._run, records=[record], unanswerable_records=[])
+    def select_queries(self, records: list[QueryRecord]) -> DocumentLookup:
+        """Returns a lookup that loads, and searches for, only the documents of `records`."""
+        run = replace(self._run, records=records, unanswerable_records=[])
         return DocumentLookup(run, self._loaded_dataset, self.offline_reason)
 
     def reload_documents(self) -> DocumentLookup:

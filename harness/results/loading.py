@@ -75,7 +75,7 @@ declare_stored_keys(AdaptiveTrial, "case totals confirmation")
 declare_stored_keys(
     SystemQueryRecord,
     "ranking latency_ms cost_usd slate metrics trials adaptive_trials diversity is_omitted "
-    "unread_share",
+    "unread_share input_lengths",
     truncated_count="cut",
     order_trial="order",
 )

@@ -3,19 +3,33 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness._utils.values import require_known
+from harness.analysis.diagnosis import Mistake, list_worst_mistakes
 from harness.analysis.notes import describe_labels
 from harness.analysis.records import QueryRecord, Run
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
+from harness.core import InputError
 from harness.rankers.ranking import FALLBACK_OUTCOMES
+from harness.rankers.settings import CANDIDATES
 from harness.results.documents import DocumentLookup
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MISTAKE_COLUMNS = [
+    *("system", "query_id", "query", "value", "baseline_value"),
+    *(
+        f"{role}_{key}"
+        for role in ("expected", "actual")
+        for key in ("id", "grade", "rank", "text")
+    ),
+]
 
 
 @dataclass(repr=False)
@@ -132,6 +146,45 @@ class Result:
                     **{f"query.{field}": record.fields.get(field) for field in fields},
                 }
 
+    def find_worst_queries(self, count: int = 10, system: str | None = None) -> pd.DataFrame:
+        """The queries of `show --worst`, one row per system and query, the worst first.
+
+        The `expected` document should have been at `actual_rank`, where the `actual` one is. A text
+        is missing if its document is gone or no longer eligible.
+
+        Args:
+            count: The maximum number of queries for each system.
+            system: The only system to include. The default is every system except the baseline
+                and the first stage.
+        """
+        mistakes, documents = self.load_mistakes(count, system)
+        rows = [
+            _build_mistake_row(mistake, documents) | describe_labels(self.typed_summary)
+            for mistake in chain(*mistakes.values())
+        ]
+        return _create_frame(rows, columns=list(rows[0]) if rows else _MISTAKE_COLUMNS)
+
+    def load_mistakes(
+        self, count: int, system: str | None
+    ) -> tuple[dict[str, list[Mistake]], DocumentLookup]:
+        """The mistakes of `find_worst_queries` by system, and a lookup for their text."""
+        summary, baseline = self.typed_summary, self.run.baseline
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise InputError(f"the number of worst queries must be at least 1, got {count!r}")
+        if not summary.labels.can_compare:
+            raise InputError("the worst queries need grades, and this result has no usable labels")
+        contenders = [name for name in summary.systems if name not in (baseline, CANDIDATES)]
+        scored_names = [name for name in contenders if summary.systems[name].has_quality]
+        names = [system] if system else scored_names or contenders or [baseline]
+        require_known(names, summary.systems, "system")
+        for name in (*names, baseline):
+            if not summary.systems[name].has_quality:
+                status = summary.systems[name].status
+                raise InputError(f"system '{name}' has status '{status}', so it has no scores")
+        mistakes = {name: list_worst_mistakes(name, self.run, count) for name in names}
+        records = {mistake.record.id: mistake.record for mistake in chain(*mistakes.values())}
+        return mistakes, self.documents.select_queries(list(records.values()))
+
     def with_baseline(self, name: str) -> Result:
         """Returns this result compared with another baseline. Gates are not evaluated again.
 
@@ -154,6 +207,19 @@ def _create_frame(rows: list[Any], **labels: Any) -> pd.DataFrame:
     from pandas import DataFrame
 
     return DataFrame(rows, **labels)
+
+
+def _build_mistake_row(mistake: Mistake, documents: DocumentLookup) -> dict[str, object]:
+    record = mistake.record
+    values: list[object] = [mistake.system, record.id, documents.get_query_text(record)]
+    values += [mistake.value, mistake.baseline_value]
+    for document, rank in (
+        (mistake.expected_id, mistake.expected_rank),
+        (mistake.actual_id, mistake.rank),
+    ):
+        grade = record.get_grade(document) if document else None
+        values += [document, grade, rank, document and documents.get_text(record.id, document)]
+    return dict(zip(_MISTAKE_COLUMNS, values, strict=True))
 
 
 def _build_table_row(system: SystemSummary, summary: Summary) -> dict[str, object]:

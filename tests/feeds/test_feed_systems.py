@@ -88,6 +88,7 @@ def test_summary_has_slices_coverage_and_diversity():
         (field, value): (group["queries"], group["systems"]["candidates"]["value"])
         for field, groups in summary["slices"].items()
         for value, group in groups.items()
+        if field in ("user", "item")
     }
     assert values == {
         ("user", "returning"): (2, pytest.approx((discount / (1 + discount) + 1) / 2)),

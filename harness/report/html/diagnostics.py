@@ -1,7 +1,7 @@
 """The sections that break a result down by slate rule, slice, feature and fallback reason."""
 
 from harness._utils.formatting import format_duration, format_number, format_percent, format_usd
-from harness.analysis.diagnosis import SliceValue
+from harness.analysis.diagnosis import BASELINE_SCORE, SliceValue
 from harness.analysis.notes import UNOBSERVED_NOTE
 from harness.analysis.summary import Summary
 from harness.data.feeds import ITEM_FIELD
@@ -14,9 +14,13 @@ from harness.report.html.section import (
 from harness.report.summary_tables import build_feed_table, build_system_cell
 from harness.report.table import Cell, Row, Table, format_interval
 
-_MAX_SLICE_FIELDS = 12
+_MAX_SLICE_FIELDS = 15
 _MAX_SLICE_VALUE_LENGTH = 120
 _MAX_EXPANDED_ROWS = 10  # a longer table starts collapsed
+_REGRESSION_LEGEND = (
+    "By regression to the mean, even an equally good system gains where the baseline scored low, "
+    "and loses where it scored high. That pattern means nothing unless a finding states it."
+)
 
 
 def build_slate_section(summary: Summary) -> Section:
@@ -43,6 +47,7 @@ def build_slices_section(summary: Summary) -> Section:
     names.sort(key=lambda name: name != summary.baseline)
     header = ["queries", *(describe_system(summary, name) for name in names)]
     fields = [field for field, groups in summary.slices.items() if names and len(groups) > 1]
+    fields.sort(key=lambda field: field not in {finding.field for finding in summary.findings})
     tables = []
     for field in fields[:_MAX_SLICE_FIELDS]:
         groups = summary.slices[field]
@@ -60,6 +65,7 @@ def build_slices_section(summary: Summary) -> Section:
             if other_count and not (summary.feed and field == ITEM_FIELD)
             else ""
         )
+        legend += _REGRESSION_LEGEND if field.startswith(BASELINE_SCORE) else ""
         is_collapsed = len(rows) > _MAX_EXPANDED_ROWS
         tables.append(Table([field, *header], rows, legend, f"By {field}", is_collapsed))
     intro = (
@@ -77,6 +83,32 @@ def build_slices_section(summary: Summary) -> Section:
         has_scores=True,
         system_count=len(summary.scored_systems),
     )
+
+
+def build_findings_section(summary: Summary) -> Section:
+    finding_rows = [
+        [Cell(finding.text, style="wrap prose"), Cell(f"{finding.p:.2g}")]
+        for finding in summary.findings
+    ]
+    length_rows = [
+        [
+            summary.get_label(name),
+            format_percent(bias.longer_first_rate),
+            format_percent(bias.input_longer_first_rate),
+            f"{bias.queries:,}",
+        ]
+        for name, system in summary.systems.items()
+        if (bias := system.length_bias)
+    ]
+    intro = "A finding needs a test that is corrected for all slices and systems."
+    intro += "" if finding_rows else " This run has none."
+    length_header = ["system", "longer first", "in its input", "queries"]
+    legend = "How often the longer of two documents of equal grade is first. 50% is no preference."
+    tables = [
+        Table(["finding", "p"], finding_rows),
+        Table(length_header, length_rows, legend, "Document length"),
+    ]
+    return Section("Findings", "Findings", intro, tables=tables)
 
 
 def _build_slice_cell(slice_value: SliceValue) -> Cell:

@@ -169,6 +169,7 @@ def render_page(result: Result, datasets: ResultComparison | None = None) -> str
         can_compare and costs.build_serving_section(summary),
         diagnostics.build_feed_section(summary),
         can_compare and diagnostics.build_slate_section(summary),
+        can_compare and diagnostics.build_findings_section(summary),
         can_compare and diagnostics.build_slices_section(summary),
         diagnostics.build_features_section(summary),
         diagnostics.build_fallbacks_section(summary),
