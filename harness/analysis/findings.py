@@ -166,23 +166,20 @@ def _iter_slice_tests(
     )
     gains = values - baseline_values
     for field, variable, groups in slicings:
-        for position, (value, indices) in enumerate(groups.items()):
+        for value, indices in groups.items():
             if not _MIN_SLICE_SIZE <= len(indices) <= len(gains) - _MIN_SLICE_SIZE:
                 continue
             mask = np.zeros(len(gains), dtype=bool)
             mask[indices] = True
-            masks = [mask]
-            if variable == BASELINE_SCORE:
-                if 0 < position < len(groups) - 1:
-                    continue
-                # Regression to the mean favours the system where the baseline scored low, and the
-                # baseline where the system did. A real difference appears under both selections.
-                keys = -values if position else values
-                masks.append(keys <= np.sort(keys)[len(indices) - 1])
-            # These two bound the possible gain, so its size varies with them for any better system.
-            needs_reversal = variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS)
             inside, outside = gains[mask].mean(), gains[~mask].mean()
-            oriented_gains = gains if inside > outside else -gains
+            side = 1 if inside > outside else -1
+            p = _test_slice(side * gains, mask)
+            if variable == BASELINE_SCORE:
+                # Regression to the mean is at most complete: the system's score is then unrelated
+                # to the baseline's. So that score must itself differ in the gain's direction.
+                p = max(p, _test_slice(side * values, mask))
+            if variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS) and inside * outside >= 0:
+                p = 1  # they bound the possible gain, so its size varies for any better system
             phrase = (
                 _SLICE_PHRASES[variable].format(value)
                 if variable
@@ -193,28 +190,24 @@ def _iter_slice_tests(
                 kind="slice",
                 field=field,
                 value=value,
-                p=max(_test_slice(oriented_gains, m, needs_reversal) for m in masks),
+                p=p,
                 text=f"{summary.get_label(name)} gains {inside:+.3f} {phrase}, "
                 f"and {outside:+.3f} elsewhere",
             )
 
 
-def _test_slice(gains: Floats, mask: Mask, needs_reversal: bool) -> float:
-    """The two-sided p-value of a higher mean of `gains` inside `mask` than outside. It is 1 if that
-    mean is not higher or, with `needs_reversal`, unless the two means have opposite signs."""
+def _test_slice(values: Floats, mask: Mask) -> float:
+    """Twice the one-sided p-value of a higher mean of `values` inside `mask` than outside."""
     from scipy.special import stdtr
 
-    inside, outside = gains[mask], gains[~mask]
-    smaller_count = min(len(inside), len(outside))
-    if smaller_count < _MIN_SLICE_SIZE or np.ptp(gains) < 1e-9:
+    if np.ptp(values) < 1e-9:
         return 1
-    if needs_reversal and not inside.mean() > 0 > outside.mean():
-        return 1
+    inside, outside = values[mask], values[~mask]
     # Welch's variance is too low for a small slice in which most queries tie, and the variance
     # under permutation for a small slice with a wide spread.
     variance = max(
         inside.var(ddof=1) / len(inside) + outside.var(ddof=1) / len(outside),
-        gains.var(ddof=1) * (1 / len(inside) + 1 / len(outside)),
+        values.var(ddof=1) * (1 / len(inside) + 1 / len(outside)),
     )
     statistic = (inside.mean() - outside.mean()) / math.sqrt(variance)
-    return min(1, 2 * float(stdtr(smaller_count - 1, -statistic)))
+    return min(1, 2 * float(stdtr(min(len(inside), len(outside)) - 1, -statistic)))
