@@ -171,7 +171,7 @@ def test_worst_queries_name_the_expected_and_the_actual_document():
         ((), "exactly one of"),
         (("q0", "--worst", 1), "exactly one of"),
         (("--worst", 0), "at least 1"),
-        (("--worst", 1, "--system", "absent"), "unknown system"),
+        (("--worst", 1, "--system", "absent"), "no system"),
     ],
 )
 def test_show_refuses_bad_arguments(arguments, message):
@@ -183,7 +183,7 @@ def test_show_refuses_bad_arguments(arguments, message):
 
 def test_worst_queries_of_a_released_result():
     directory = Path(__file__).parents[1] / "compatibility" / "release-dd2afc2" / "learned"
-    frame = harness.load(directory).find_worst_queries(2, "ranknet")
+    frame = harness.load(directory).find_worst_queries(2, "candidates")
     assert list(frame["expected_grade"] > frame["actual_grade"].fillna(0)) == [True, True]
 
 
