@@ -163,7 +163,7 @@ def _score_ranks(
     not return tie at 0, since their order is only the input's."""
     ranking = record.entries[name].ranking
     ids = ranking.order[: run.get_depth(name)]
-    returned_ids = ids[: ranking.returned_count]
+    returned_ids = [] if ranking.is_tied else ids[: ranking.returned_count]
     if ranking.withheld:  # those documents kept their positions, and do not count in `top_n`
         returned_ids = list(filter(documents.was_shareable, returned_ids))
     returned_ids = returned_ids[: run.tables[name].get("top_n")]

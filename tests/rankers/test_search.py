@@ -161,6 +161,16 @@ def test_changed_text_is_not_shown_or_planned(engine, mock_llm, change):
     assert b"word1end" not in read_written_bytes("snapshots*")
 
 
+@pytest.mark.parametrize("change", [{"permitted": False}, {"text": "[redacted]"}])
+def test_changed_text_is_not_exported(engine, change):
+    result = harness.run(create_experiment(engine))
+    document_count = harness.export(result, "candidates", "train.jsonl").document_count
+    change_document(engine, change)
+    assert harness.export(result, "candidates", "train.jsonl").document_count == document_count - 1
+    text = Path("train.jsonl").read_text()
+    assert ("word2end" in text, "word1end" in text, "redacted" in text) == (True, False, False)
+
+
 def test_kept_result_loses_withdrawn_text(engine):
     harness.run(create_experiment(engine), "out")
     engine.documents["d1"]["permitted"] = False
