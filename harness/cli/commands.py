@@ -185,6 +185,8 @@ def export_scores(directory: Path, system: str, out: Path) -> ExitStatus:
         print_message(f"The scores of {format_count(count, 'query', 'queries')} are from ranks.")
     if summary.is_simulated:
         print_message("The scores are from a simulated model.")
+    if summary.has_generated_queries:
+        print_message("The queries are model-written.")
     for line in summary.describe_omissions():
         print_message(line)
     return ExitStatus.SUCCESS

@@ -165,6 +165,14 @@ class DocumentLookup:
         """Whether the document had text and allowed external use at the time of the run."""
         return document in self._run_checksums
 
+    def has_restricted_source(self, record: QueryRecord) -> bool:
+        """Whether the query was generated from a document that is now gone or restricted."""
+        source, dataset = self._source_ids.get(record.id), self._dataset
+        if not (source and dataset):
+            return False
+        is_open = source in dataset.corpus.access and not dataset.is_private(source)
+        return not (is_open and dataset.is_eligible(self._queries[record.id], source))
+
     def explain_text_omission(self, query: str, document: str) -> str | None:
         """Why a document's text may not leave with the score that the run gave it, if so."""
         if self.get_text(query, document) is None:
@@ -184,6 +192,11 @@ class DocumentLookup:
         if reading.passages != "all":
             [text] = reading.select_passages(self.get_query_text(record) or "", text)
         return source.with_text(text).with_fields(fields).format_text()
+
+    @cached_property
+    def _source_ids(self) -> dict[str, str]:
+        generation = self._run.generation
+        return {query.id: query.source_id for query in generation.queries} if generation else {}
 
     @cached_property
     def _current_checksums(self) -> dict[str, int]:

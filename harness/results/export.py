@@ -41,6 +41,8 @@ class ExportSummary:
     """The number of documents that were left out of a query's list, by reason."""
     is_simulated: bool = False
     """Whether the scores are from a simulated model."""
+    has_generated_queries: bool = False
+    """Whether the queries are model-written."""
 
     def describe_omissions(self) -> Iterator[str]:
         for reason, count in self.omitted_queries.items():
@@ -58,7 +60,10 @@ def export_scores(result: Result, name: str, out: Path) -> ExportSummary:
     if error := documents.load_error:
         raise InputError(f"cannot export without the documents' text: {error}")
     documents.check_verifiable()
-    summary = ExportSummary(is_simulated=run.systems[name].simulated)
+    summary = ExportSummary(
+        is_simulated=run.systems[name].simulated,
+        has_generated_queries=bool(result.typed_summary.labels.model_written_queries),
+    )
     target = out.resolve()  # a symbolic link is kept
     check_writable(target.parent)
     with stage_files(target.parent) as staging:
@@ -153,6 +158,8 @@ def _explain_query_omission(
     is_withheld = 0 < entry.ranking.withheld == input_count  # as for a user who was private then
     if is_withheld or not documents.is_shareable(record):
         return "restricted by allow_external: false"
+    if documents.has_restricted_source(record):
+        return "generated from a document that is now removed or restricted"
     return None if documents.get_query_text(record) else "no query text"
 
 

@@ -256,6 +256,28 @@ def test_feed_exports_histories_except_those_of_private_users():
     assert "the corpus changed" in export_teacher().err
 
 
+def test_generated_query_is_omitted_once_its_source_is_restricted():
+    class Model:
+        async def complete(self, request):
+            return f"find {request.document_ids[0]} text" if request.job == "write" else "1"
+
+    experiment = {
+        "dataset": {"corpus": "corpus.jsonl"},
+        "query_generation": {"queries": 3},
+        "candidates": {"depth": 4},
+        "backends": {"model": Model()},
+        "systems": {"teacher": create_system()},
+        "judge": {},
+    }
+    source_id = harness.run(experiment, "out").run.generation.queries[0].source_id
+    update_documents(**{source_id: {"allow_external": False}})
+    output = export_teacher().out
+    assert "The queries are model-written." in output
+    assert "Left out 1 query: generated from a document" in output
+    assert len(read_lines()) == 2
+    assert source_id not in re.findall(r"\w+", OUT.read_text())
+
+
 def test_only_an_earlier_export_is_replaced():
     run_systems({"teacher": create_system()})
     Path("notes.txt").write_text("my notes")
