@@ -4,12 +4,18 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, compress, count
-from typing import Any, NamedTuple
+from itertools import combinations, compress, count, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness._utils.values import suggest_name
 from harness.core import InputError
 from harness.statistics.descriptive import compute_mean
+
+if TYPE_CHECKING:  # `import harness` does not load numpy
+    from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+type GradedOrder = tuple[Sequence[str], Mapping[str, float], Collection[str]]
 
 DEFAULT_METRICS = ("nDCG@10", "RR@10")
 _MAX_NAME_LENGTH = 200
@@ -23,12 +29,70 @@ _OPTION_VALUES: dict[str, dict[str, Any]] = {
 }
 
 
-class JudgedRanking(NamedTuple):
-    """The inputs of a metric formula for one ranking."""
+@dataclass(slots=True)
+class JudgedRanks:
+    """The judged results of many rankings, sorted by ranking and then by rank. Every metric
+    depends only on these and on the same arrays for the ideal rankings."""
 
-    hits: list[tuple[int, float]]  # 1-based rank and grade of each judged result in the top k
-    length: int
-    ideal_grades: list[float]  # in descending order
+    indices: Array  # of each result's ranking
+    ranks: Array  # 1-based
+    grades: Array  # a negative grade means unjudged
+    lengths: Array  # of each ranking, including its unjudged results
+
+    def select_results(self, mask: Array) -> JudgedRanks:
+        return JudgedRanks(self.indices[mask], self.ranks[mask], self.grades[mask], self.lengths)
+
+    def select_top(self, k: int | None) -> JudgedRanks:
+        if k is None:
+            return self
+        top = self.select_results(self.ranks <= k)
+        return JudgedRanks(top.indices, top.ranks, top.grades, self.lengths.clip(max=k))
+
+    def remove_gaps(self) -> JudgedRanks:
+        """Returns rankings that consist of these results alone."""
+        return _assign_ranks(self.grades, self.count_results())
+
+    def sort_by_grade(self) -> JudgedRanks:
+        """Returns the ideal rankings of these results."""
+        import numpy as np
+
+        positive = self.select_results(self.grades > 0)
+        rows = np.lexsort((-positive.grades, positive.indices))
+        return _assign_ranks(positive.grades[rows], positive.count_results())
+
+    def count_results(self) -> Array:
+        import numpy as np
+
+        return np.bincount(self.indices, minlength=len(self.lengths))
+
+    def sum_values(self, values: Array) -> Array:
+        """Sums a value of each result by ranking. Unlike numpy's, Python's sum is compensated."""
+        import numpy as np
+
+        items, bounds = values.tolist(), [0, *self.count_results().cumsum().tolist()]
+        return np.array([sum(items[start:stop]) for start, stop in pairwise(bounds)], float)
+
+
+def build_ideal_ranks(grades_by_ranking: Iterable[Iterable[float]]) -> JudgedRanks:
+    """Returns the ideal ranking for each collection of grades."""
+    import numpy as np
+
+    grades: list[float] = []
+    counts = []
+    for ranking_grades in grades_by_ranking:
+        positive_grades = sorted([grade for grade in ranking_grades if grade > 0], reverse=True)
+        grades += positive_grades
+        counts.append(len(positive_grades))
+    return _assign_ranks(np.array(grades, float), np.array(counts, int))
+
+
+def _assign_ranks(grades: Array, lengths: Array) -> JudgedRanks:
+    """Splits `grades` into consecutive rankings of `lengths`."""
+    import numpy as np
+
+    indices = np.arange(len(lengths)).repeat(lengths)
+    ranks = np.arange(1, len(grades) + 1) - (lengths.cumsum() - lengths)[indices]
+    return JudgedRanks(indices, ranks, grades, lengths)
 
 
 @dataclass(frozen=True)
@@ -45,94 +109,113 @@ class Metric:
     def __call__(
         self, ranking: Sequence[str], grades: Mapping[str, float], candidates: Collection[str] = ()
     ) -> float:
-        """Scores one ranking.
+        """Scores one ranking. For many, `score_orders` is several times faster.
 
         Args:
             ranking: Document IDs, best first.
             grades: Grades by document ID. A negative grade means unjudged.
             candidates: With `ranking`, the documents that `scope=candidates` considers.
         """
-        if self.judged_only and self.family != "Judged":
-            ranking = [document for document in ranking if grades.get(document, -1) >= 0]
-        top_documents = ranking[: self.k]
-        ranks = compress(count(1), map(grades.__contains__, top_documents))
-        judged = [(rank, grades[top_documents[rank - 1]]) for rank in ranks]
-        if self.scope == "candidates":
-            pool = {*candidates, *ranking}
-            grades = {document: grade for document, grade in grades.items() if document in pool}
-        hits = [hit for hit in judged if hit[1] >= 0]
-        return FAMILIES[self.family].formula(
-            self, JudgedRanking(hits, len(top_documents), sorted(grades.values(), reverse=True))
+        return self.score_orders([(ranking, grades, candidates)])[0]
+
+    def score_orders(self, orders: Iterable[GradedOrder]) -> list[float]:
+        """Scores each item of `orders`, which has the arguments of `__call__`."""
+        import numpy as np
+
+        ranks: list[int] = []
+        result_grades: list[float] = []
+        counts, lengths, ideal_grades = [], [], []
+        for ranking, grades, candidates in orders:
+            top_documents = ranking if self.judged_only else ranking[: self.k]
+            top_ranks = list(compress(count(1), map(grades.__contains__, top_documents)))
+            ranks += top_ranks
+            result_grades += [grades[top_documents[rank - 1]] for rank in top_ranks]
+            counts.append(len(top_ranks))
+            lengths.append(len(ranking))
+            pool = grades.keys() & {*candidates, *ranking} if self.scope == "candidates" else None
+            ideal_grades.append([*grades.values()] if pool is None else [grades[d] for d in pool])
+        indices = np.arange(len(counts)).repeat(counts)
+        actual = JudgedRanks(
+            indices, np.array(ranks, int), np.array(result_grades, float), np.array(lengths, int)
         )
+        return self.score_ranks(actual, build_ideal_ranks(ideal_grades))
+
+    def score_ranks(self, actual: JudgedRanks, ideal: JudgedRanks) -> list[float]:
+        """Scores each ranking of `actual`. `ideal` ranks the documents in the metric's `scope`."""
+        actual = actual.select_results(actual.grades >= 0)
+        if self.judged_only and self.family != "Judged":
+            actual = actual.remove_gaps()
+        values: list[float] = (
+            FAMILIES[self.family].formula(self, actual.select_top(self.k), ideal).tolist()
+        )
+        return values
 
 
-def _compute_dcg(metric: Metric, hits: Sequence[tuple[int, float]]) -> float:
-    return sum(
-        (2**grade - 1 if metric.gain == "exp" else grade) / math.log2(rank + 1)
-        for rank, grade in hits
-        if grade > 0
-    )
+def _compute_dcg(metric: Metric, results: JudgedRanks) -> Array:
+    gains = 2**results.grades - 1 if metric.gain == "exp" else results.grades
+    # The last digit of numpy's logarithm depends on the processor.
+    return results.sum_values(gains / list(map(math.log2, (results.ranks + 1).tolist())))
 
 
-def _compute_ndcg(metric: Metric, ranking: JudgedRanking) -> float:
-    return _divide_or_zero(
-        _compute_dcg(metric, ranking.hits),
-        _compute_dcg(metric, list(enumerate(ranking.ideal_grades[: metric.k], 1))),
-    )
+def _compute_ndcg(metric: Metric, top: JudgedRanks, ideal: JudgedRanks) -> Array:
+    ideal_dcg = _compute_dcg(metric, ideal.select_top(metric.k))
+    return _divide_or_zero(_compute_dcg(metric, top), ideal_dcg)
 
 
-def _compute_precision(metric: Metric, ranking: JudgedRanking) -> float:
-    return _divide_or_zero(len(_find_relevant_ranks(metric, ranking)), metric.k or ranking.length)
+def _compute_precision(metric: Metric, top: JudgedRanks, _: JudgedRanks) -> Array:
+    hit_counts = _select_relevant(metric, top).count_results()
+    return hit_counts / metric.k if metric.k else _divide_or_zero(hit_counts, top.lengths)
 
 
-def _compute_recall(metric: Metric, ranking: JudgedRanking) -> float:
-    return _divide_or_zero(
-        len(_find_relevant_ranks(metric, ranking)), _count_relevant(metric, ranking)
-    )
+def _compute_recall(metric: Metric, top: JudgedRanks, ideal: JudgedRanks) -> Array:
+    hit_counts = _select_relevant(metric, top).count_results()
+    return _divide_or_zero(hit_counts, _count_relevant(metric, ideal))
 
 
-def _compute_reciprocal_rank(metric: Metric, ranking: JudgedRanking) -> float:
-    return 1 / min(_find_relevant_ranks(metric, ranking), default=math.inf)
+def _compute_reciprocal_rank(metric: Metric, top: JudgedRanks, _: JudgedRanks) -> Array:
+    hits = _select_relevant(metric, top)
+    return hits.sum_values((hits.remove_gaps().ranks == 1) / hits.ranks)
 
 
-def _compute_average_precision(metric: Metric, ranking: JudgedRanking) -> float:
-    total = sum(
-        hit_count / rank for hit_count, rank in enumerate(_find_relevant_ranks(metric, ranking), 1)
-    )
-    return _divide_or_zero(total, _count_relevant(metric, ranking))
+def _compute_average_precision(metric: Metric, top: JudgedRanks, ideal: JudgedRanks) -> Array:
+    hits = _select_relevant(metric, top)
+    totals = hits.sum_values(hits.remove_gaps().ranks / hits.ranks)
+    return _divide_or_zero(totals, _count_relevant(metric, ideal))
 
 
-def _compute_r_precision(metric: Metric, ranking: JudgedRanking) -> float:
-    relevant_count = _count_relevant(metric, ranking)
-    return _divide_or_zero(
-        sum(rank <= relevant_count for rank in _find_relevant_ranks(metric, ranking)),
-        relevant_count,
-    )
+def _compute_r_precision(metric: Metric, top: JudgedRanks, ideal: JudgedRanks) -> Array:
+    hits, relevant_counts = _select_relevant(metric, top), _count_relevant(metric, ideal)
+    hits = hits.select_results(hits.ranks <= relevant_counts[hits.indices])
+    return _divide_or_zero(hits.count_results(), relevant_counts)
 
 
-def _compute_success(metric: Metric, ranking: JudgedRanking) -> float:
-    return float(bool(_find_relevant_ranks(metric, ranking)))
+def _compute_success(metric: Metric, top: JudgedRanks, _: JudgedRanks) -> Array:
+    return (_select_relevant(metric, top).count_results() > 0).astype(float)
 
 
-def _compute_judged_fraction(metric: Metric, ranking: JudgedRanking) -> float:
-    return _divide_or_zero(len(ranking.hits), ranking.length)
+def _compute_judged_fraction(metric: Metric, top: JudgedRanks, _: JudgedRanks) -> Array:
+    return _divide_or_zero(top.count_results(), top.lengths)
 
 
-def _find_relevant_ranks(metric: Metric, ranking: JudgedRanking) -> list[int]:
-    return [rank for rank, grade in ranking.hits if grade >= metric.rel]
+def _select_relevant(metric: Metric, results: JudgedRanks) -> JudgedRanks:
+    return results.select_results(results.grades >= metric.rel)
 
 
-def _count_relevant(metric: Metric, ranking: JudgedRanking) -> int:
-    relevant_count = sum(grade >= metric.rel for grade in ranking.ideal_grades)
-    return min(relevant_count, metric.k) if metric.capped and metric.k else relevant_count
+def _count_relevant(metric: Metric, ideal: JudgedRanks) -> Array:
+    reachable = ideal.select_top(metric.k) if metric.capped else ideal
+    return _select_relevant(metric, reachable).count_results()
 
 
-def _divide_or_zero(numerator: float, denominator: float) -> float:
-    return numerator / denominator if denominator else 0.0
+def _divide_or_zero(numerators: Array, denominators: Array) -> Array:
+    import numpy as np
+
+    quotients = np.zeros(len(numerators))
+    np.divide(numerators, denominators, out=quotients, where=denominators != 0)
+    return quotients
 
 
 class MetricFamily(NamedTuple):
-    formula: Callable[[Metric, JudgedRanking], float]
+    formula: Callable[[Metric, JudgedRanks, JudgedRanks], Array]  # of the top k and the ideal
     options: str
     aliases: str = ""
 

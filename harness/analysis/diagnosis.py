@@ -18,7 +18,13 @@ from harness.analysis.fields import (
     Size,
     SummaryModel,
 )
-from harness.analysis.records import QueryRecord, Run, get_metric_values, select_run_records
+from harness.analysis.records import (
+    QueryRecord,
+    Run,
+    get_metric_values,
+    score_orders,
+    select_run_records,
+)
 from harness.metrics import Metric
 from harness.statistics.descriptive import compute_mean, compute_t_interval
 
@@ -159,23 +165,31 @@ def summarize_depths(name: str, run: Run) -> list[DepthSummary]:
     longest = max([len(record.entries[name].ranking.order) for record in run.records], default=0)
     rerank_depths = [system.depth for system in run.systems.values() if system.after == name]
     depths = sorted({min(d or longest, longest) for d in (*_DEPTHS, *rerank_depths, longest)})
-    headline = run.headline
-    rows = [_score_depths(r, r.entries[name].ranking.order, depths, headline) for r in run.records]
+    headline, recalls = run.headline, []
+
+    def iter_ideal_orders() -> Iterator[tuple[QueryRecord, list[str], dict[str, float]]]:
+        for record in run.records:
+            for recall, order in _iter_depths(record, name, depths, headline):
+                recalls.append(recall)
+                yield record, order, record.grades
+
+    ceilings = score_orders(headline, iter_ideal_orders())
     return [
         DepthSummary(
             depth=depth,
-            recall=compute_mean(recall for recall, _ in column),
-            ceiling=compute_mean(ceiling for _, ceiling in column),
+            recall=compute_mean(recalls[index :: len(depths)]),
+            ceiling=compute_mean(ceilings[index :: len(depths)]),
         )
-        for depth, column in zip(depths, zip(*rows, strict=True), strict=False)
+        for index, depth in enumerate(depths)
+        if run.records
     ]
 
 
-def _score_depths(
-    record: QueryRecord, order: list[str], depths: list[int], headline: Metric
-) -> list[tuple[float, float]]:
-    """One query's recall and ceiling at each depth."""
-    grades, scores = record.grades, []
+def _iter_depths(
+    record: QueryRecord, name: str, depths: list[int], headline: Metric
+) -> Iterator[tuple[float, list[str]]]:
+    """Yields one query's recall at each depth, and the order of a perfect reranker."""
+    grades, order = record.grades, record.entries[name].ranking.order
     indices = [index for index, d in enumerate(order) if (record.get_grade(d) or 0) > 0]
     relevant_count = sum(grade >= headline.rel for grade in grades.values())
     for depth in depths:
@@ -185,9 +199,7 @@ def _score_depths(
         ideal_order = sorted(positives, key=lambda d: grades[record.get_parent(d)], reverse=True)
         ideal_order += [document for document in top_documents if document not in promoted]
         found_count = sum(grades[p] >= headline.rel for p in record.list_parents(positives))
-        recall = found_count / max(1, relevant_count)
-        scores.append((recall, record.score_order(headline, ideal_order)))
-    return scores
+        yield found_count / max(1, relevant_count), ideal_order
 
 
 def compute_reranker_ndcg(name: str, run: Run) -> float | None:
@@ -199,16 +211,17 @@ def compute_reranker_ndcg(name: str, run: Run) -> float | None:
     metric = replace(metric, judged_only=run.headline.judged_only)
     depth = run.systems[name].depth
     pairs = [(r.list_parents(r.entries[name].ranking.order[:depth]), r.grades) for r in run.records]
-    return compute_mean(
-        metric(order, grades) for order, grades in pairs if any(grades.get(d, 0) > 0 for d in order)
-    )
+    orders = [(o, grades, ()) for o, grades in pairs if any(grades.get(d, 0) > 0 for d in o)]
+    return compute_mean(metric.score_orders(orders))
 
 
 def summarize_slate(name: str, run: Run) -> SlateSummary:
     """Measures how much of the headline metric the slate's constraints cost."""
     size, headline = run.slate_size or 0, run.headline
     pairs = [(record, record.entries[name]) for record in run.records]
-    unconstrained = [r.score_order(headline, entry.ranking.order[:size]) for r, entry in pairs]
+    unconstrained = score_orders(
+        headline, ((r, e.ranking.order[:size], r.grades) for r, e in pairs)
+    )
     constrained = [entry.metrics[headline.name] for _, entry in pairs]
     return SlateSummary(
         unconstrained=compute_mean(unconstrained),

@@ -19,7 +19,7 @@ from harness.analysis.comparison import (
     SystemChange,
 )
 from harness.analysis.gates import SummaryPair
-from harness.analysis.records import JudgeMetadata, QueryRecord, Run, rescore_record
+from harness.analysis.records import JudgeMetadata, QueryRecord, Run, rescore_records, score_orders
 from harness.analysis.summary import Summary
 from harness.analysis.system import add_diagnostics, summarize_system
 from harness.backends.errors import resembles_key
@@ -140,7 +140,7 @@ def _iter_samples(
 
 
 def _score_sample(name: str, run: Run, sample: list[QueryRecord]) -> list[float]:
-    return [r.score_order(run.headline, r.entries[name].final_order) for r in sample]
+    return score_orders(run.headline, ((r, r.entries[name].final_order, r.grades) for r in sample))
 
 
 def _summarize_change(
@@ -185,7 +185,7 @@ def pair_summaries(name: str, summary: Summary, run: Run, previous: PreviousRun)
 def _summarize_sample(name: str, summary: Summary, run: Run, sample: list[QueryRecord]) -> Summary:
     """Returns a copy of `summary` in which the system `name` is summarized on `sample`."""
     metrics, has_grades = run.scored_metrics, summary.labels.has_grades
-    run = replace(run, records=[rescore_record(r, r.grades, metrics, r.entries) for r in sample])
+    run = replace(run, records=rescore_records(sample, metrics))
     summary, whole = summary.copy_figures(), summary.systems[name]
     system = summary.systems[name] = summarize_system(name, run, has_grades=has_grades)
     add_diagnostics(system, name, run, has_grades=has_grades)

@@ -14,7 +14,13 @@ import numpy as np
 
 from harness.analysis.comparison import BaselineOverlap, Comparison
 from harness.analysis.labels import select_audit_grades
-from harness.analysis.records import QueryRecord, Run, parse_frequencies, select_run_records
+from harness.analysis.records import (
+    QueryRecord,
+    Run,
+    get_metric_values,
+    parse_frequencies,
+    select_run_records,
+)
 from harness.analysis.unjudged import can_unjudged_reverse, have_different_outcomes, subtract_scores
 from harness.data.qrels import MAX_GRADE, Qrels, collapse_grades
 from harness.metrics import compute_shared_fraction
@@ -129,26 +135,26 @@ def _correct_difference(
     """
     headline, depth = run.headline, run.pool_depth
 
-    def predict_difference(record: QueryRecord) -> float:
-        if not (run.race and run.has_pooled_labels):
-            first, second = (record.entries[name].metrics[headline.name] for name in names)
-            return first - second
-        # Elimination shrinks the pool, and so the ideal ranking, of the unaudited queries only.
-        # A prediction must be one function of the query, so it uses the pool of these two systems.
+    def select_pool_grades(record: QueryRecord) -> dict[str, float]:
         known = (record.provenance and record.provenance.chunk_grades) or record.grades
         grades = {d: known[d] for d in record.list_pool(depth, names) if d in known}
-        return subtract_scores(names, headline, record, collapse_grades(grades, record.parents))
+        return collapse_grades(grades, record.parents)
+
+    def predict_differences(records: list[QueryRecord]) -> Floats:
+        if not (run.race and run.has_pooled_labels):
+            return np.subtract(*(get_metric_values(n, headline.name, records) for n in names))
+        # Elimination shrinks the pool, and so the ideal ranking, of the unaudited queries only.
+        # A prediction must be one function of the query, so it uses the pool of these two systems.
+        return subtract_scores(names, headline, ((r, select_pool_grades(r)) for r in records))
 
     # A query without results is a known tie, and has no row in an audit file.
     pooled = [record for record in run.records if record.list_pool(depth)]
     audited = [record for record in pooled if record.id in audit_grades]
-    differences = np.array(
-        [subtract_scores(names, headline, r, audit_grades[r.id]) for r in audited]
-    )
+    differences = subtract_scores(names, headline, ((r, audit_grades[r.id]) for r in audited))
     estimate = estimate_corrected_mean(
         differences,
-        np.array([predict_difference(record) for record in audited]),
-        np.array([predict_difference(r) for r in pooled if r.id not in audit_grades]),
+        predict_differences(audited),
+        predict_differences([record for record in pooled if record.id not in audit_grades]),
     )
     ties = np.zeros(len(run.records) - len(pooled))
     return Difference(differences, corrected=add_known_values(estimate, len(pooled), ties))
@@ -169,19 +175,26 @@ def _can_withheld_reverse(
     scale = run.judge.scale if run.judge else [MAX_GRADE]
     max_grade = max([*scale, *(g for grades in audit_grades.values() for g in grades.values())])
     worst, best = dict(audit_grades), dict(audit_grades)
+
+    def sort_options(
+        record: QueryRecord, options: list[dict[str, float]]
+    ) -> list[dict[str, float]]:
+        differences = subtract_scores(names, run.headline, ((record, o) for o in options))
+        return [options[index] for index in differences.argsort(stable=True)]
+
     for record in run.records:
         if record.id in audit_grades and record.id in withheld:
-            score_grades = partial(subtract_scores, names, run.headline, record)
             known = audit_grades[record.id]
             # An extreme gives `max_grade` to the documents that benefit one system most.
             documents = record.list_parents(withheld[record.id])
-            documents = sorted(documents, key=lambda d: score_grades({d: max_grade}))
+            order = sort_options(record, [{d: max_grade} for d in documents])
+            documents = [document for (document,) in order]
             options = [
                 dict.fromkeys(documents, 0.0) | known | dict.fromkeys(part, max_grade)
                 for index in range(len(documents) + 1)
                 for part in (documents[:index], documents[index:])
             ]
-            worst[record.id], *_, best[record.id] = sorted(options, key=score_grades)
+            worst[record.id], *_, best[record.id] = sort_options(record, options)
     estimates = [
         _correct_difference(names, grades, run).estimate for grades in (worst, audit_grades, best)
     ]

@@ -1,12 +1,13 @@
 """What only a feed has: catalog coverage, diversity, and slices by new and known items."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import combinations
 
 from harness.analysis.diagnosis import SliceSummary, summarize_slice
 from harness.analysis.fields import Size, SummaryModel
-from harness.analysis.records import FeedMetadata, Run, rescore_record
+from harness.analysis.records import FeedMetadata, Run, rescore_records
 from harness.data.dataset import Dataset
 from harness.data.readers import as_text
 from harness.statistics.descriptive import compute_mean
@@ -97,12 +98,13 @@ def summarize_item_slices(system_names: Collection[str], run: Run) -> dict[str, 
     assert run.feed
     new_ids, headline, slices = set(run.feed.new_item_ids), run.headline, {}
     for label, is_new in (("known", False), ("new", True)):
-        rescored_records = []
-        for record in run.records:
-            if grades := {d: g for d, g in record.grades.items() if (d in new_ids) == is_new}:
-                rescored_records.append(rescore_record(record, grades, [headline], system_names))
-        if rescored_records:
+        records = [
+            replace(record, grades=grades)
+            for record in run.records
+            if (grades := {d: g for d, g in record.grades.items() if (d in new_ids) == is_new})
+        ]
+        if records:
             slices[label] = summarize_slice(
-                rescored_records, system_names, run.baseline, headline.name
+                rescore_records(records, [headline]), system_names, run.baseline, headline.name
             )
     return slices

@@ -136,14 +136,8 @@ class QueryRecord:
             seen_parents.add(self.parents[chunk])
         return order
 
-    def score_order(
-        self, metric: Metric, order: list[str], grades: dict[str, float] | None = None
-    ) -> float:
-        """Returns `metric` for `order`, under `grades` or by default the query's grades."""
-        candidates = self.entries[CANDIDATES].ranking.order
-        grades = self.grades if grades is None else grades
-        pool = self.list_parents(candidates) if metric.scope == "candidates" else ()
-        return metric(self.list_parents(order), grades, pool)
+    def score_order(self, metric: Metric, order: list[str]) -> float:
+        return score_orders(metric, [(self, order, self.grades)])[0]
 
     def list_pool(self, depth: int, systems: Iterable[str] | None = None) -> list[str]:
         """The documents in the top `depth` of any of `systems`; by default, of any system."""
@@ -374,16 +368,36 @@ def get_metric_values(name: str, metric: str, records: Sequence[QueryRecord]) ->
     return [record.entries[name].metrics[metric] for record in records]
 
 
-def rescore_record(
-    record: QueryRecord, grades: dict[str, float], metrics: Sequence[Metric], names: Iterable[str]
-) -> QueryRecord:
-    """Returns a copy with `grades`, in which the systems `names` are scored by `metrics`."""
-    entries = dict(record.entries)
-    for name in names:
-        order = entries[name].final_order
-        values = {metric.name: record.score_order(metric, order, grades) for metric in metrics}
-        entries[name] = replace(entries[name], metrics=values)
-    return replace(record, grades=grades, entries=entries)
+def score_orders(
+    metric: Metric, items: Iterable[tuple[QueryRecord, list[str], dict[str, float]]]
+) -> list[float]:
+    """Returns `metric` for each item: a query, an order of its documents, and their grades."""
+
+    def list_candidates(record: QueryRecord) -> list[str]:
+        return record.list_parents(record.entries[CANDIDATES].ranking.order)
+
+    has_pool = metric.scope == "candidates"
+    return metric.score_orders(
+        (record.list_parents(order), grades, list_candidates(record) if has_pool else ())
+        for record, order, grades in items
+    )
+
+
+def score_entries(
+    pairs: Sequence[tuple[QueryRecord, SystemQueryRecord]], metrics: Sequence[Metric]
+) -> None:
+    """Sets the `metrics` of each entry, under the grades of its query."""
+    items = [(record, entry.final_order, record.grades) for record, entry in pairs]
+    columns = {metric.name: score_orders(metric, items) for metric in metrics}
+    for index, (_, entry) in enumerate(pairs):
+        entry.metrics = {name: values[index] for name, values in columns.items()}
+
+
+def rescore_records(records: Iterable[QueryRecord], metrics: Sequence[Metric]) -> list[QueryRecord]:
+    """Returns copies in which every system is scored by `metrics`."""
+    copies = [replace(r, entries={n: replace(e) for n, e in r.entries.items()}) for r in records]
+    score_entries([(r, entry) for r in copies for entry in r.entries.values()], metrics)
+    return copies
 
 
 def parse_frequencies(query_fields: Sequence[Mapping[str, str]]) -> list[float]:

@@ -272,7 +272,9 @@ def add_diagnostics(system: SystemSummary, name: str, run: Run, *, has_grades: b
     is_scored = has_grades and not system.unfinished_queries
     run = run.select_queries(name) if is_scored else replace(run, records=[])
     judged, ranked = Metric("", "Judged", run.k), select_run_records(run.records, name)
-    system.judged = compute_mean(judged(r.list_final_parents(name), r.grades) for r in ranked)
+    system.judged = compute_mean(
+        judged.score_orders((r.list_final_parents(name), r.grades, ()) for r in ranked)
+    )
     system.reranker_ndcg = compute_reranker_ndcg(name, run)
     if name == CANDIDATES or any(other.after == name for other in run.systems.values()):
         # A judge grades only the top results, and these need grades at every depth.

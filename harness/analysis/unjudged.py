@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from harness._utils.hashing import create_rng
-from harness.analysis.records import QueryRecord, Run
+from harness.analysis.records import QueryRecord, Run, score_orders
 from harness.metrics import Metric
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import ALPHA
@@ -57,7 +57,7 @@ def can_unjudged_reverse(first: str, second: str, run: Run) -> bool:
     unjudged = [_list_unjudged(names, pool_depths, headline.k, record) for record in run.records]
     if not any(unjudged):
         return False
-    known = np.array([subtract_scores(names, headline, r, r.grades) for r in run.records])
+    known = subtract_scores(names, headline, ((r, r.grades) for r in run.records))
     if (float(known.sum()), first) < (0, second):  # the leader first; a name breaks a tie
         names, known = (second, first), -known
     completed, deviation = _simulate_differences(
@@ -84,13 +84,12 @@ def have_different_outcomes(estimates: Sequence[MeanEstimate], run: Run) -> bool
 
 
 def subtract_scores(
-    names: tuple[str, str], metric: Metric, record: QueryRecord, grades: dict[str, float]
-) -> float:
-    """The first system's `metric` minus the second's, under `grades`."""
-    first, second = (
-        record.score_order(metric, record.entries[n].final_order, grades) for n in names
-    )
-    return first - second
+    names: tuple[str, str], metric: Metric, pairs: Iterable[tuple[QueryRecord, dict[str, float]]]
+) -> Floats:
+    """The first system's `metric` minus the second's, for each pair of a query and its grades."""
+    items = ((r, r.entries[name].final_order, grades) for r, grades in pairs for name in names)
+    values = score_orders(metric, items)
+    return np.subtract(values[::2], values[1::2])
 
 
 def _list_unjudged(
@@ -158,18 +157,19 @@ def _simulate_differences(
     if is_leader_pooled:
         relevant_grades, rate, draw_count = [max(relevant_grades)], 1, _MIN_DRAWS_PER_QUERY
 
-    def draw_difference(record: QueryRecord, documents: Sequence[str]) -> float:
-        drawn = {d: rng.choice(relevant_grades) if rng.random() < rate else 0 for d in documents}
-        return subtract_scores(names, headline, record, record.grades | drawn)
+    def draw_grades(documents: Sequence[str]) -> dict[str, float]:
+        return {d: rng.choice(relevant_grades) if rng.random() < rate else 0 for d in documents}
 
-    draws = np.array(
-        [
-            [draw_difference(record, documents) for _ in range(draw_count)]
-            if documents
-            else [draw_difference(record, ())] * draw_count
-            for record, documents in zip(run.records, unjudged, strict=True)
-        ]
+    pairs = (
+        (record, record.grades | draw_grades(documents))
+        for record, documents in zip(run.records, unjudged, strict=True)
+        for _ in range(draw_count if documents else 1)
     )
+    # A query without unjudged documents is scored once, for all its draws.
+    repeats = [
+        n for documents in unjudged for n in ([1] * draw_count if documents else [draw_count])
+    ]
+    draws = subtract_scores(names, headline, pairs).repeat(repeats).reshape(-1, draw_count)
     return draws.mean(axis=1), math.sqrt(draws.var(axis=1, ddof=1).sum()) / len(run.records)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, pairwise, starmap
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from harness.data.readers import Table
 from harness.data.readers.cells import read_ids, read_numbers, read_texts
 from harness.data.readers.text import LineError
 from harness.data.runs import OrderIssue, RunRanking
+
+_DUPLICATE_BATCH_SIZE = 500  # rows, so that short rankings share one call
 
 Ranks = NDArray[Any]  # of any signed numeric type
 
@@ -39,11 +41,10 @@ def classify_ties(ranks: Ranks) -> OrderIssue:
     return "tied_against_rank" if (np.diff(ranks) < 0).any() else "tied"
 
 
-def _classify_order(ids: list[str], scores: NDArray[np.float64], ranks: Ranks) -> OrderIssue | None:
+def _classify_order(documents: Any, scores: NDArray[np.float64], ranks: Ranks) -> OrderIssue | None:
     """Classifies one query's rows. An absent rank is NaN, and equal ranks contradict nothing."""
     if (scores == scores[0]).all():
-        tie_order = sorted(range(len(ids)), key=ids.__getitem__, reverse=True)
-        return classify_ties(ranks[tie_order])
+        return classify_ties(ranks[pc.array_sort_indices(documents, "descending").to_numpy()])
     if np.isnan(ranks).any():
         return None
     ranked_scores = scores[np.lexsort((-scores, ranks))]
@@ -61,65 +62,105 @@ class SortedRun:
     def __init__(self, table: Table) -> None:
         """Reads `table`, which has the `RUN` schema."""
         self.queries, codes, self._documents, scores, ranks, lines = _read_columns(table)
+        self._rows = np.arange(len(codes), dtype=np.int32)
         if (codes[1:] < codes[:-1]).any():  # a query's lines are not contiguous
-            rows = np.argsort(codes, kind="stable")
+            # numpy has a radix sort for 16 bits.
+            rows = np.argsort(codes.astype(np.min_scalar_type(len(self.queries))), stable=True)
             codes, scores, ranks, lines = (column[rows] for column in (codes, scores, ranks, lines))
             self._documents = self._documents.take(rows)
-        bounds = codes.searchsorted(np.arange(len(self.queries) + 1, dtype=codes.dtype)).tolist()
-        self._slices = list(starmap(slice, pairwise(bounds)))
-        with ThreadPoolExecutor(1) as executor:
-            duplicate_check = executor.submit(self._reject_duplicates, table, lines)
-            self.order_issues = {
-                self.queries[code]: _classify_order(self._get_ids(rows), scores[rows], ranks[rows])
-                for code in _find_suspect_queries(codes, scores, ranks)
-                for rows in [self._slices[code]]
-            }
-            self._scores, self._ranks, self._rows = scores, ranks, self._sort_rows(codes, scores)
-            duplicate_check.result()
+        self._codes, self._scores, self._ranks = codes, scores, ranks
+        self._bounds = codes.searchsorted(np.arange(len(self.queries) + 1, dtype=codes.dtype))
+        self.lengths = np.diff(self._bounds)  # of each query's ranking
+        # The check releases the GIL. The methods that return ranks raise its error.
+        executor = ThreadPoolExecutor(1)
+        self._duplicate_check = executor.submit(self._reject_duplicates, table, lines)
+        executor.shutdown(wait=False)
+        self.order_issues = {
+            self.queries[code]: _classify_order(self._documents[rows], scores[rows], ranks[rows])
+            for code in _find_suspect_queries(codes, scores, ranks)
+            for rows in [self._get_slice(code)]
+        }
+        self._sort_by_score()
 
     def iter_rankings(self) -> Iterator[tuple[str, RunRanking]]:
-        for query, query_slice in zip(self.queries, self._slices, strict=True):
+        self._duplicate_check.result()
+        self._sort_ties(np.ones(len(self._rows), bool))
+        for code, query in enumerate(self.queries):
+            query_slice = self._get_slice(code)
             rows = self._rows[query_slice]
             ids = self._documents[query_slice].to_numpy()[rows - query_slice.start].tolist()
             issue = self.order_issues.get(query)
             tied_ranks = self._ranks[rows] if issue == "tied_against_rank" else None
             yield query, RunRanking(ids, self._scores[query_slice].copy(), issue, tied_ranks)
 
-    def iter_masked_ids(self, kept_ids: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-        """Yields each query's ordered ids, with "" for those that are not in `kept_ids`."""
-        indices = pc.index_in(self._documents, pa.array(kept_ids, self._documents.type))
-        indices, ids = indices.fill_null(-1).to_numpy(), np.array([*kept_ids, ""], object)
-        for query, query_slice in zip(self.queries, self._slices, strict=True):
-            yield query, ids[indices[self._rows[query_slice]]].tolist()
+    def find_queries(self, queries: Sequence[str]) -> NDArray[np.intp]:
+        """Returns the code of each query, which is its index in `self.queries`, or else -1."""
+        codes = {query: code for code, query in enumerate(self.queries)}
+        return np.array([codes.get(query, -1) for query in queries], np.intp)
 
-    def _get_ids(self, rows: slice) -> list[str]:
-        return list(self._documents[rows].to_numpy())
+    def find_ranks(self, codes: NDArray[np.intp], documents: Sequence[str]) -> NDArray[np.intp]:
+        """Returns the 1-based rank of each distinct pair of a query's code and a document, or 0
+        if the run lacks the pair."""
+        encoded = pa.array(documents, self._documents.type).dictionary_encode()
+        is_judged = pc.is_in(self._documents, encoded.dictionary)
+        rows = pc.indices_nonzero(is_judged).to_numpy().astype(np.intp)
+        document_codes = pc.index_in(self._documents.filter(is_judged), encoded.dictionary)
+        base = np.intp(len(encoded.dictionary))
+        pair_indices = pc.index_in(
+            self._codes[rows] * base + document_codes.to_numpy(),
+            pa.array(codes * base + encoded.indices.to_numpy()),
+        )
+        rows = rows[np.asarray(pair_indices.is_valid())]
+        is_found = np.zeros(len(self._rows), bool)
+        is_found[rows] = True
+        self._sort_ties(is_found)
+        positions = np.flatnonzero(is_found[self._rows])
+        positions = positions[self._rows[positions].argsort()]  # now that of each of `rows`
+        ranks = np.zeros(len(codes), np.intp)
+        ranks[pair_indices.drop_null().to_numpy()] = positions - self._bounds[self._codes[rows]] + 1
+        self._duplicate_check.result()
+        return ranks
 
-    def _reject_duplicates(self, table: Table, lines: NDArray[np.uint32]) -> None:
-        for query, rows in zip(self.queries, self._slices, strict=True):
-            if len(self._documents[rows].unique()) < rows.stop - rows.start:
-                ids = pd.Series(self._get_ids(rows), lines[rows])
-                ids = ids[ids.duplicated()]
-                reason = f"document '{ids.iloc[0]}' is in the ranking of query '{query}' twice"
-                raise table.create_error(ids.index[0], reason)
+    def _get_slice(self, code: int) -> slice:
+        return slice(*self._bounds[code : code + 2].tolist())
 
-    def _sort_rows(
-        self, codes: NDArray[np.int32], scores: NDArray[np.float64]
-    ) -> NDArray[np.int32]:
-        """Sorts `scores` in place, and returns the row of each. Most files need only their ties
-        sorted."""
-        rows, is_same_query = np.arange(len(codes), dtype=np.int32), codes[1:] == codes[:-1]
-        for code in np.unique(codes[1:][is_same_query & (scores[1:] > scores[:-1])]).tolist():
-            query_slice = self._slices[code]
-            rows[query_slice] = query_slice.start + np.argsort(-scores[query_slice])
-            scores[query_slice] = scores[rows[query_slice]]
-        ties_previous = np.concatenate(([False], is_same_query & (scores[1:] == scores[:-1])))
-        is_tied = ties_previous | np.roll(ties_previous, -1)
-        tied_rows, groups = rows[is_tied], np.cumsum(~ties_previous[is_tied])
-        ties = pa.table({"group": groups, "id": self._documents.take(tied_rows)})
+    def _reject_duplicates(self, table: Table, lines: pd.Index[int]) -> None:
+        batch_codes = np.unique(self._codes[::_DUPLICATE_BATCH_SIZE])
+        for start, stop in pairwise([*self._bounds[batch_codes].tolist(), len(lines)]):
+            documents, codes = self._documents[start:stop], self._codes[start:stop]
+            if len(documents.unique()) == len(codes):
+                continue
+            pairs = pd.Index(codes * np.intp(len(codes)) + pd.factorize(documents.to_numpy())[0])
+            if pairs.has_duplicates:
+                row = pairs.duplicated().argmax()
+                document, query = documents[row], self.queries[codes[row]]
+                reason = f"document '{document}' is in the ranking of query '{query}' twice"
+                raise table.create_error(lines[start + row], reason)
+
+    def _sort_by_score(self) -> None:
+        """Sorts `_scores`, and sets `_rows` to the row of each. Most files need no sort."""
+        codes, scores = self._codes, self._scores
+        is_rising = (codes[1:] == codes[:-1]) & (scores[1:] > scores[:-1])
+        if is_rising.any():
+            for query_slice in map(self._get_slice, np.unique(codes[1:][is_rising]).tolist()):
+                self._rows[query_slice] = query_slice.start + np.argsort(-scores[query_slice])
+            self._scores = scores[self._rows]
+
+    def _sort_ties(self, is_required: NDArray[np.bool]) -> None:
+        """Sorts by id each group of equal scores that has a row for which `is_required` is true."""
+        codes, scores = self._codes, self._scores
+        ties_previous = np.append(False, (codes[1:] == codes[:-1]) & (scores[1:] == scores[:-1]))
+        positions = np.flatnonzero(ties_previous | np.roll(ties_previous, -1))
+        rows, groups = self._rows[positions], np.cumsum(~ties_previous[positions])
+        is_sorted = np.isin(groups, groups[is_required[rows]], kind="table")
+        positions, rows, groups = positions[is_sorted], rows[is_sorted], groups[is_sorted]
+        # `take` would copy all chunks into one, and `filter` does not.
+        is_selected = np.zeros(len(codes), bool)
+        is_selected[rows] = True
+        ids = self._documents.filter(is_selected).take(np.sort(rows).searchsorted(rows))
+        ties = pa.table({"group": groups, "id": ids})
         order = pc.sort_indices(ties, [("group", "ascending"), ("id", "descending")])
-        rows[is_tied] = tied_rows[order.to_numpy()]
-        return rows
+        self._rows[positions] = rows[order.to_numpy()]
 
 
 def read_run(table: Table) -> Iterator[tuple[str, RunRanking]]:
@@ -134,35 +175,40 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
     queries: dict[str, int] = {}
     order_columns: set[str] = set()
 
-    def compact_frame(frame: pd.DataFrame) -> tuple[Any, Any, Any, Any, Any]:
+    def compact_frame(frame: pd.DataFrame) -> tuple[Any, Any, Any, Any]:
         order_columns.add(order_column := "score" if "score" in frame else "rank")
         if order_column not in frame or len(order_columns) > 1:
             raise LineError(frame.index[0], "a ranking needs a score or a rank in every row")
         order_cells = frame[order_column]
         # TREC has no digit grouping, so its cells are parsed without waiting for the whole column.
         if "q0" in table.columns.implied_names:
-            order_cells = pd.Series(read_numbers(order_cells))
-        local_codes, names = pd.factorize(read_ids(frame, "query_id"))
-        global_codes = [queries.setdefault(name, len(queries)) for name in names.tolist()]
+            order_cells = pd.Series(read_numbers(order_cells), frame.index, copy=False)
+        # Consecutive rows mostly have the same query, which is then hashed once.
+        query_runs = pc.run_end_encode(_read_id_array(frame, "query_id").combine_chunks())
+        encoded = query_runs.values.dictionary_encode()
+        global_codes = [queries.setdefault(q, len(queries)) for q in encoded.dictionary.to_pylist()]
+        run_codes = np.array(global_codes, np.int32)[encoded.indices.to_numpy()]
         return (
-            np.array(global_codes, np.int32)[local_codes],
-            pa.chunked_array(pa.array(read_ids(frame, "document_id"))).chunks,
+            run_codes.repeat(np.diff(query_runs.run_ends, prepend=0)),
+            _read_id_array(frame, "document_id").chunks,
             order_cells,
             _parse_ranks(frame),
-            frame.index.to_numpy(np.uint32),
         )
 
     # One frame is compacted while the next is read: both mostly release the GIL.
     with table.translate_errors(), ThreadPoolExecutor(1) as executor:
-        codes, chunks, cells, ranks, frame_lines = zip(
+        codes, chunks, cells, ranks = zip(
             *executor.map(compact_frame, table.iter_frames()), strict=True
         )
-        lines = np.concatenate(frame_lines)
-        order_column = pd.concat(cells, ignore_index=True).set_axis(lines)
+        order_column = pd.concat(cells)
         values = read_numbers(order_column, is_localized=table.is_localized)
     documents = pa.chunked_array(list(chain.from_iterable(chunks)))
-    scores = values.copy() if "score" in order_columns else -values  # Arrow's buffer is read-only
+    scores, lines = values if "score" in order_columns else -values, order_column.index
     return list(queries), np.concatenate(codes), documents, scores, np.concatenate(ranks), lines
+
+
+def _read_id_array(frame: pd.DataFrame, column: str) -> Any:
+    return pa.chunked_array(pa.array(read_ids(frame, column)))
 
 
 def _parse_ranks(frame: pd.DataFrame) -> Ranks:

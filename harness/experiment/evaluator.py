@@ -12,7 +12,13 @@ from typing import Protocol
 from harness._utils.hashing import hash_values, shuffle_by_id
 from harness.analysis.diagnosis import LENGTH_DEPTH, LENGTH_SAMPLE_SIZE
 from harness.analysis.feed import compute_diversity
-from harness.analysis.records import JudgeMetadata, QueryRecord, Run, SystemQueryRecord
+from harness.analysis.records import (
+    JudgeMetadata,
+    QueryRecord,
+    Run,
+    SystemQueryRecord,
+    score_entries,
+)
 from harness.analysis.unjudged import can_unjudged_reverse
 from harness.backends.call import CallContext
 from harness.backends.connection import Connection
@@ -285,12 +291,13 @@ class BatchEvaluator:
             self._score_records(records)
 
     def _score_records(self, records: Sequence[QueryRecord]) -> None:
-        scored_metrics = self.run.scored_metrics
+        labelled = [r for r in records if not (r.provenance and r.provenance.error)]
         for record in records:
-            metrics = [] if record.provenance and record.provenance.error else scored_metrics
             for name, entry in record.entries.items():
-                entry.metrics = {m.name: record.score_order(m, entry.final_order) for m in metrics}
+                entry.metrics = {}
                 entry.unread_share = _measure_unread_share(self.graph.nodes[name], record)
+        pairs = [(record, entry) for record in labelled for entry in record.entries.values()]
+        score_entries(pairs, self.run.scored_metrics)
 
 
 def _measure_unread_share(node: SystemNode, record: QueryRecord) -> float:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,7 +23,13 @@ from harness.data.run_reader import SortedRun
 from harness.data.runs import RUN, describe_order_issues
 from harness.data.settings import ReaderSettings
 from harness.labeling.audit import MIN_AUDITED_QUERIES, read_audit
-from harness.metrics import Metric, describe_unreached_threshold, parse_metrics
+from harness.metrics import (
+    JudgedRanks,
+    Metric,
+    build_ideal_ranks,
+    describe_unreached_threshold,
+    parse_metrics,
+)
 from harness.statistics.descriptive import Test, compute_mean
 from harness.statistics.paired import Difference, apply_holm_correction, estimate_corrected_mean
 
@@ -149,18 +156,18 @@ def score_runs(
         scores.notes.append(JUDGED_ONLY_NOTE)
     max_grade = max(max(grades.values(), default=0) for grades in judgments.values())
     scores.notes += describe_unreached_threshold(metrics, max_grade)
+    ideal = build_ideal_ranks(grades.values() for grades in judgments.values())
     for name, table in run_tables.items():
-        values_by_query, audited_rankings = _score_run(
-            table, tables[0].name, judgments, metrics, scores.notes, human_grades
-        )
+        run = SortedRun(table)
+        actual = _find_judged_ranks(run, judgments)
+        scores.notes += _check_run(run, actual, table.name, tables[0].name, judgments)
+        scores.values[name] = {m.name: _score_ranks(m, actual, ideal) for m in metrics}
         if human_grades:
-            scores.human_values[name] = {
-                query: metrics[0](audited_rankings.get(query, ()), grades)
-                for query, grades in human_grades.items()
-            }
-        rows = [values_by_query.get(query) or [0.0] * len(metrics) for query in judgments]
-        scores.values[name] = {m.name: [row[i] for row in rows] for i, m in enumerate(metrics)}
-        scores.missing[name] = count = len(judgments) - len(values_by_query)
+            human_ideal = build_ideal_ranks(grades.values() for grades in human_grades.values())
+            values = _score_ranks(metrics[0], _find_judged_ranks(run, human_grades), human_ideal)
+            scores.human_values[name] = dict(zip(human_grades, values, strict=True))
+        del run  # to free its memory before the next run is read
+        scores.missing[name] = count = int((actual.lengths == 0).sum())
         if count:
             missing_text = format_count(count, "judged query", "judged queries")
             scores.notes.append(f"{name} lacks {missing_text}, scored 0.")
@@ -210,31 +217,36 @@ def assign_run_names(sources: Sequence[Source]) -> dict[str, Source]:
     }
 
 
-def _score_run(
-    run: Table,
-    qrels_name: str,
-    judgments: Qrels,
-    metrics: list[Metric],
-    notes: list[str],
-    human_grades: Qrels,
-) -> tuple[dict[str, list[float]], dict[str, Sequence[str]]]:
-    """Each judged query's metric values, and the ranking of each query of `human_grades`."""
-    audited_rankings: dict[str, Sequence[str]] = {}
-    values_by_query, is_judged, sorted_run = {}, False, SortedRun(run)
-    graded_ids = {d for qrels in (judgments, human_grades) for g in qrels.values() for d in g}
-    for query, documents in sorted_run.iter_masked_ids(list(graded_ids)):
-        if query in human_grades:
-            audited_rankings[query] = documents
-        if (grades := judgments.get(query)) is not None:
-            values_by_query[query] = [metric(documents, grades) for metric in metrics]
-            is_judged = is_judged or not grades.keys().isdisjoint(documents)
-    issues = Counter(filter(None, map(sorted_run.order_issues.get, values_by_query)))
-    notes += [f"{run.name}: {issue}." for issue in describe_order_issues(issues)]
-    if not values_by_query:
-        sides = (run.name, sorted_run.queries), (qrels_name, judgments)
+def _find_judged_ranks(run: SortedRun, judgments: Qrels) -> JudgedRanks:
+    """Returns a ranking for each query of `judgments`, which is empty if `run` lacks the query."""
+    indices = np.arange(len(judgments)).repeat([len(grades) for grades in judgments.values()])
+    codes = run.find_queries(list(judgments))
+    ranks = run.find_ranks(codes[indices], list(chain.from_iterable(judgments.values())))
+    grades = np.array([grade for row in judgments.values() for grade in row.values()], float)
+    rows = np.flatnonzero(ranks)
+    rows = rows[np.lexsort((ranks[rows], indices[rows]))]
+    lengths = np.where(codes < 0, 0, run.lengths[codes])
+    return JudgedRanks(indices[rows], ranks[rows], grades[rows], lengths)
+
+
+def _score_ranks(metric: Metric, actual: JudgedRanks, ideal: JudgedRanks) -> list[float]:
+    return metric.score_ranks(
+        actual, actual.sort_by_grade() if metric.scope == "candidates" else ideal
+    )
+
+
+def _check_run(
+    run: SortedRun, actual: JudgedRanks, run_name: str, qrels_name: str, judgments: Qrels
+) -> list[str]:
+    """Returns warnings about `run`, or raises InputError if it has no judged query."""
+    queries = [query for query in run.queries if query in judgments]
+    if not queries:
+        sides = (run_name, run.queries), (qrels_name, judgments)
         raise InputError(describe_id_mismatch("query", *sides))
-    if not is_judged:  # zeros are then right, but far more often the ids are spelt differently
-        query, ranking = next(item for item in sorted_run.iter_rankings() if item[0] in judgments)
-        document_sides = (run.name, ranking.ids), (qrels_name, judgments[query])
+    issues = Counter(filter(None, map(run.order_issues.get, queries)))
+    notes = [f"{run_name}: {issue}." for issue in describe_order_issues(issues)]
+    if not len(actual.ranks):  # zeros are right, but far more often the ids are spelt differently
+        query, ranking = next(item for item in run.iter_rankings() if item[0] in judgments)
+        document_sides = (run_name, ranking.ids), (qrels_name, judgments[query])
         notes.append(describe_id_mismatch("document", *document_sides))
-    return values_by_query, audited_rankings
+    return notes

@@ -63,11 +63,13 @@ def test_run_order_is_score_then_id_for_any_block_size(scores, block_size):
         expected[query].append(document)
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(text, "_BLOCK_SIZE", block_size)
-        run = SortedRun(Table("run.trec", RUN))
+        run, ranked_run = (SortedRun(Table("run.trec", RUN)) for _ in range(2))
     for query, ranking in run.iter_rankings():
         assert ranking.ids == expected[query]
         assert ranking.scores.tolist() == [scores[query, document] for document in ranking.ids]
-    assert dict(run.iter_masked_ids(["9", "x y"])) == {
-        query: [document if document in ("9", "x y") else "" for document in ids]
-        for query, ids in expected.items()
-    }
+    pairs = [(query, document) for query in "abcd" for document in ("9", "x y")]
+    queries, documents = zip(*pairs, strict=True)
+    assert ranked_run.find_ranks(ranked_run.find_queries(queries), documents).tolist() == [
+        expected[query].index(document) + 1 if (query, document) in scores else 0
+        for query, document in pairs
+    ]

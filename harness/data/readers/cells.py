@@ -65,8 +65,8 @@ def read_required_texts(column: pd.Series[Any]) -> pd.Series[str]:
         column: Values indexed by line number.
     """
     cells = read_texts(column)
-    if (is_empty := cells == "").any():
-        raise LineError(_get_first_line(is_empty), f"the {column.name} is empty")
+    if pc.min(pc.binary_length(pa.array(cells))).as_py() == 0:
+        raise LineError(_get_first_line(cells == ""), f"the {column.name} is empty")
     return cells
 
 

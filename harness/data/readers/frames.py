@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -26,6 +26,7 @@ from harness.data.readers.records import NumberedRecord, Records
 from harness.data.readers.text import (
     HEAD_LINE_COUNT,
     LINE_LIMIT,
+    MODEL_MARKER,
     Layout,
     LineError,
     TextFile,
@@ -48,6 +49,7 @@ Row = tuple[int, list[str]]
 CHUNK_ROW_COUNT = 20_000
 
 _THREAD_COUNT = 2
+_BLOCKS_PER_FRAME = 6  # each pandas call has a fixed cost, while small blocks fit the CPU cache
 
 _WORKSHEET_ALIASES = {"documents": "corpus", "judgments": "qrels"}  # by schema name
 
@@ -263,22 +265,35 @@ def _normalize_row(line: int, cells: list[str], column_count: int) -> bool:
 def read_trec_frames(
     source: TextFile, layout: Layout, selected_names: Collection[str]
 ) -> Iterator[pd.DataFrame]:
-    """Yields a frame of text for each block, indexed by line number."""
+    """Yields frames of text, indexed by line number."""
     split_block = partial(_split_block, layout, selected_names)
     with ThreadPoolExecutor(_THREAD_COUNT) as executor:  # NumPy and Arrow release the GIL
-        frames = executor.map(split_block, iter_text_blocks(source), buffersize=_THREAD_COUNT)
-        yield from filter(len, frames)
+        blocks = executor.map(split_block, iter_text_blocks(source), buffersize=_THREAD_COUNT)
+        for batch in batched((b for b in blocks if len(b[1])), _BLOCKS_PER_FRAME, strict=False):
+            tables, (first_lines, *later_lines) = zip(*batch, strict=True)
+            frame = pa.concat_tables(tables, promote_options="default").to_pandas(use_threads=False)
+            yield frame.set_axis(first_lines.append(later_lines))
 
 
 def _split_block(
     layout: Layout, selected_names: Collection[str], numbered_block: tuple[int, str]
-) -> pd.DataFrame:
+) -> tuple[Any, pd.Index[int]]:
+    """Returns an Arrow table of the block's rows, and their line numbers."""
     (first_line, block), column_count = numbered_block, len(layout.names)
     data = np.frombuffer(("\n" + block + ("" if block[-1] == "\n" else "\n")).encode(), np.uint8)
+    selected_names = dict.fromkeys(selected_names)
+    if "%" not in block and ("-" not in block or MODEL_MARKER not in block):
+        selected_names.pop("q0", None)  # it marks no line, so it is not copied
     is_gap = data <= ord(" ")
+    # The search for one character is far faster than that for two.
+    has_comment = any(mark in block and f"\n{mark}" in f"\n{block}" for mark in "#/")
+    if first_line >= layout.first_line and not has_comment:
+        table = _parse_regular_block(data, is_gap, layout.names, selected_names)
+        if table is not None:
+            return table, pd.RangeIndex(first_line, first_line + len(table))
     edges = np.flatnonzero(is_gap[1:] != is_gap[:-1])
     if not len(edges):
-        return pd.DataFrame()
+        return None, pd.RangeIndex(0)
     edges += 1
     # The block itself as an array, with no copy: a field, a gap, a field, and so on.
     segments = pa.LargeStringArray.from_buffers(len(edges) - 1, *map(pa.py_buffer, (edges, data)))
@@ -300,16 +315,38 @@ def _split_block(
         segments = pa.concat_arrays([segments, pa.array(reparsed_segments, pa.large_string())])
     starts, lines = starts[is_data], line_numbers[is_data]
     offsets = {name: 2 * layout.names.index(name) for name in selected_names}
-    if "q0" in offsets and not reparsed_segments:
-        last_bytes = data[edges[starts + offsets["q0"] + 1] - 1]
-        if (last_bytes == ord("0")).all():  # `Q0` or `0`: it marks no line, so it is not copied
-            del offsets["q0"]
     arrays = {
         name: pc.take(segments, starts + offset, boundscheck=False)
         for name, offset in offsets.items()
     }
-    frame: pd.DataFrame = pa.table(arrays).to_pandas(use_threads=False)
-    return frame.set_axis(lines)
+    return pa.table(arrays), pd.Index(lines)
+
+
+def _parse_regular_block(
+    data: NDArray[np.uint8],
+    is_gap: NDArray[np.bool],
+    names: Sequence[str],
+    selected_names: Collection[str],
+) -> Any:
+    """Returns an Arrow table if every line is a row whose only white space is the same single
+    separator between its fields, or else None. `data` starts and ends with a line break."""
+    if (is_gap[1:] & is_gap[:-1]).any():
+        return None
+    separator = "\t" if data[1 + is_gap[1:].argmax()] == ord("\t") else " "
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data)),
+            arrow_csv.ParseOptions(delimiter=separator, quote_char=False),
+            arrow_csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.large_string()),
+                include_columns=list(selected_names),
+            ),
+        )
+    except pa.ArrowInvalid:  # a line has too many fields or too few
+        return None
+    return table if np.count_nonzero(is_gap[1:]) == len(table) * len(names) else None
 
 
 def _find_line_bounds(

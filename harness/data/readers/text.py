@@ -123,7 +123,8 @@ def iter_text_blocks(source: TextFile, line_limit: int = LINE_LIMIT) -> Iterator
                 reason = f"the line is longer than the limit of {line_limit:,} characters"
                 raise LineError(line + block.count("\n", 0, start), reason)
             try:
-                block.encode()
+                if not block.isascii():
+                    block.encode()
             except UnicodeEncodeError as error:
                 reason = source.describe_decoding_error()
                 raise LineError(line + block.count("\n", 0, error.start), reason) from None
