@@ -1,4 +1,6 @@
+import random
 import re
+from pathlib import Path
 
 import pytest
 import pytrec_eval
@@ -6,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
+from harness.data.readers import text
 from harness.metrics import parse_metric
 
 ORACLE = {
@@ -50,6 +53,65 @@ def test_metrics_equal_pytrec_eval_with_ties_and_missing_queries(qrels, run, rel
         expected = [reference.get(query, {}).get(measure, 0) for query in actual.queries]
         assert actual.values["run"][names[name]] == pytest.approx(expected), name
     assert actual.missing["run"] == len(qrels.keys() - run.keys())
+
+
+def write_random_files(rng):
+    """Writes a run with ties, in order or shuffled, and returns the qrels and the run."""
+    ids = [f"{prefix}{number}" for prefix in ("", "doc-", "é") for number in range(15)]
+    qrels, run = (
+        {
+            f"q{number}": {d: rng.randint(*limits) for d in rng.sample(ids, rng.randint(1, 40))}
+            for number in rng.sample(range(30), 25)
+        }
+        for limits in ((-1, 3), (0, rng.choice([0, 5, 1000])))
+    )
+    rows = [
+        (query, "Q0", document, rank, scores[document], "tag")
+        for query, scores in run.items()
+        for rank, document in enumerate(sorted(scores, key=scores.get, reverse=True), 1)
+    ]
+    sort_keys = [lambda row: 0, lambda row: row[3], lambda row: rng.random()]
+    rows.sort(key=rng.choice(sort_keys))  # in order, with interleaved queries, or shuffled
+    separator = rng.choice(" \t")
+    lines = [separator.join(map(str, row)) for row in rows]
+    for irregular_line in ("", "# a b c d e", lines.pop().replace(separator, "  ")):
+        lines.insert(rng.randrange(len(lines)), irregular_line)
+    Path("run.trec").write_text("\n".join(lines), "utf-8")
+    judgments = [f"{q} 0 {d} {grade}\n" for q, row in qrels.items() for d, grade in row.items()]
+    Path("qrels.txt").write_text("".join(rng.sample(judgments, len(judgments))), "utf-8")
+    return qrels, run
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_files_in_any_line_order_match_pytrec_eval_and_single_rankings(seed, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_SIZE", 500)
+    qrels, run = write_random_files(random.Random(seed))
+    other_names = ["Judged@5", "nDCG(scope=candidates,gain=exp)@5", "AP(judged_only=true)@5", "P"]
+    actual = harness.score("qrels.txt", "run.trec", [*ORACLE, *other_names])
+    reference = pytrec_eval.RelevanceEvaluator(qrels, set(ORACLE.values())).evaluate(run)
+    for name, measure in ORACLE.items():
+        expected = [reference.get(query, {}).get(measure, 0) for query in actual.queries]
+        assert actual.values["run.trec"][name] == pytest.approx(expected), name
+    orders = {q: sorted(row, key=lambda d: (row[d], d), reverse=True) for q, row in run.items()}
+    for name, values in actual.values["run.trec"].items():
+        metric = parse_metric(name)
+        assert values == [metric(orders.get(q, []), qrels[q]) for q in actual.queries], name
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("q299 Q0 d1 3 1 t", "line 601: document 'd1' is in the ranking of query 'q299' twice"),
+        ("q0 Q0 d1 3 1 t", "line 601: document 'd1' is in the ranking of query 'q0' twice"),
+        ("q0 Q0  3 1 t", "line 601: expected 6 fields .* found 5"),
+        ("q0 Q0 d\t3 3 1 t", "line 601: expected 6 fields .* found 7"),
+    ],
+)
+def test_invalid_line_after_regular_lines_is_reported(line, message):
+    lines = [f"q{number} Q0 d{rank} {rank} {-rank} t" for number in range(300) for rank in (1, 2)]
+    Path("run.trec").write_text("\n".join([*lines, line]))
+    with pytest.raises(harness.InputError, match=message):
+        harness.score([{"qid": "q1", "docno": "d1", "label": 1}], "run.trec")
 
 
 GRADES = {"guide": 3, "blog": 0, "changelog": 0, "runbook": 2, "sdk": 2}
