@@ -164,9 +164,10 @@ class LiveExecutor:
                 budget.settle_reservation(reserved_amount, amount, is_confirmed=is_confirmed)
 
     def _record_outage(self, outage: Outage) -> None:
-        """Logs the first outage, so that a long retry loop does not look like a hang."""
+        """Logs the first outage, so that a long retry loop does not look like a hang. A service
+        has a deadline instead, and its log must not get a message that could quote a query."""
         self._outage_message = replace_surrogates(str(outage), "?")
-        if self._connection.settings.retries and not self._has_logged_outage:
+        if self._stop_signal and self._connection.settings.retries and not self._has_logged_outage:
             self._has_logged_outage = True
             message = f"backend '{self._connection.name}': {self._outage_message}. Retrying"
             _logger.warning(escape_control_characters(message))

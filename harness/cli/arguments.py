@@ -146,10 +146,31 @@ def build_parser() -> ArgumentParser:
     add("--system", required=True, metavar="NAME", help="the system whose scores are written")
     add("--out", type=Path, required=True, metavar="FILE", help="the JSON Lines file to write")
 
+    help_text = "serve an evaluated system over HTTP, with the Cohere rerank protocol"
+    _add_service_options(add_command("serve", commands.serve_result, help_text))
+
     help_text = "derive judgments from click logs"
     _add_judgment_options(add_command("judgments", commands.build_judgments, help_text))
     add_online_commands(subparsers, _add_reader_options, _add_log_options)
     return parser
+
+
+def _add_service_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("directory", type=Path, metavar="RESULT", help="the result directory")
+    add("--system", metavar="NAME", help="the system (default: the one that the result recommends)")
+    help_text = "the address to listen on; any but loopback needs a key (default: 127.0.0.1)"
+    add("--host", default="127.0.0.1", help=help_text)
+    help_text = "the port; 0 selects a free one (default: 8000)"
+    add("--port", type=_parse_port, default=8000, help=help_text)
+    help_text = "the environment variable with the key that clients must send as a bearer token"
+    add("--api-key-env", metavar="NAME", help=help_text)
+    help_text = "the time limit of a query; required if the system was evaluated without one"
+    add("--deadline-ms", type=float, metavar="N", help=help_text)
+    help_text = "a spend cap for the life of the process, beyond which every query falls back"
+    add("--max-usd", type=float, metavar="X", help=help_text)
+    help_text = "answer with the input order, and append the reranked order to shadow.jsonl"
+    add("--shadow", action="store_true", help=help_text)
 
 
 def _add_judgment_options(parser: ArgumentParser) -> None:
@@ -251,6 +272,12 @@ def _add_reader_options(add: Callable[..., object]) -> None:
     )
     help_text = "the encoding of all text files, or of the named ones (default: utf-8)"
     add("--encoding", type=_parse_encoding, metavar="[FILE=]NAME,...", help=help_text)
+
+
+def _parse_port(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise ArgumentTypeError(f"expected an integer from 0 to 65535, got '{text}'")
+    return int(text)
 
 
 def _parse_numbers(text: str) -> list[float]:

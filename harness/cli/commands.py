@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness import api
-from harness._utils.imports import format_install_command, get_bundled_path
+from harness._utils.imports import check_installed, format_install_command, get_bundled_path
 from harness.cli.console import print_message, show_progress_bars
 from harness.core import InputError
 from harness.metrics import DEFAULT_METRICS
@@ -189,6 +189,22 @@ def export_scores(directory: Path, system: str, out: Path) -> ExitStatus:
         print_message("The queries are model-written.")
     for line in summary.describe_omissions():
         print_message(line)
+    return ExitStatus.SUCCESS
+
+
+def serve_result(
+    directory: Path, host: str, port: int, api_key_env: str | None, **options: Any
+) -> ExitStatus:
+    for module in ("starlette", "uvicorn", "prometheus_client"):
+        check_installed(module, "serve")
+    from harness.serving.server import run_service
+
+    def print_address(url: str) -> None:
+        mode = " in shadow mode, with the log shadow.jsonl," if options["shadow"] else ""
+        print_message(f"Serving {directory}{mode} at {url}")
+
+    explicit_options = {name: value for name, value in options.items() if value is not None}
+    run_service(directory, host, port, api_key_env, print_address, **explicit_options)
     return ExitStatus.SUCCESS
 
 

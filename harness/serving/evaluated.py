@@ -44,7 +44,7 @@ class EvaluatedSystem:
         if not (name := name or (decision and decision.system) or None):
             raise InputError(
                 f"the result in {directory} recommends no system. To serve one anyway, pass "
-                f"system, one of: {', '.join(list(self._run.tables)[1:])}"
+                f"system (--system), one of: {', '.join(list(self._run.tables)[1:])}"
             )
         require_known([name], self._run.systems, "system")
         require_known(backends, self._run.backend_tables, "backend")
@@ -62,7 +62,10 @@ class EvaluatedSystem:
             if "prompt" in system.metadata and not (stage == name and "prompt" in overrides)
         }
         if not self._systems[name].deadline_ms:
-            raise InputError(f"system '{name}' was evaluated without a deadline: pass deadline_ms")
+            raise InputError(
+                f"system '{name}' was evaluated without a deadline: pass deadline_ms "
+                "(--deadline-ms)"
+            )
         systems = result.typed_summary.systems
         cutoffs = {stage: system.cutoff for stage, system in systems.items() if system.cutoff}
         self._count_kept: CutoffFunction = lambda *_: None

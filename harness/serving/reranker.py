@@ -205,14 +205,20 @@ class Reranker:
         return self._dispatcher.run_in_shadow(pending, self._shadow_log, request)
 
     def _start_query(
-        self, query: str, snippets: Snippets, tenant: object, groups: object, query_fields: object
+        self,
+        query: str,
+        snippets: Snippets,
+        tenant: object,
+        groups: object,
+        query_fields: object,
+        start_time: float | None = None,
     ) -> PendingQuery:
         with self._get_lock():
             if self._is_closed:
                 raise InputError("the Reranker is closed")
             if self._dispatcher.worker.process_id != os.getpid():  # a fork copies no thread
                 self._dispatcher = self._create_dispatcher()
-        start_time = time.monotonic()
+        start_time = start_time or time.monotonic()
         parsed = self._reader.parse_query(query, snippets, tenant, groups, query_fields)
         with join_function_scope(query, parsed.ranking_input.snippets):
             return self._dispatcher.start_query(parsed, start_time)

@@ -12,10 +12,12 @@ from harness.data.corpus import DOCUMENTS, Corpus
 from harness.data.fields import (
     TEXT_COLUMNS,
     normalize_field_name,
+    omit_field,
     strip_metadata_prefix,
     truncate_text,
 )
 from harness.data.readers import as_text
+from harness.data.readers.columns import Columns
 from harness.data.settings import DatasetSettings
 from harness.rankers.protocols import RankingInput
 
@@ -37,6 +39,12 @@ class SnippetReader:
         """`dataset_table` holds keys of `[dataset]`."""
         self._settings = validate_settings(DatasetSettings, dataset_table)
         self._prefix_length = max(_MIN_PREFIX_LENGTH, 40 * self._settings.snippet_words)
+
+    def find_id_key(self, keys: Iterable[str]) -> str:
+        """Returns the key that holds the id of a record with `keys`, or "id" if none does."""
+        columns = Columns(DOCUMENTS, self._settings.columns)
+        matches = columns.match_names(omit_field(keys, self._settings.parent_field))
+        return matches.get("document_id", ["id"])[0]
 
     def parse_query(
         self,
