@@ -70,7 +70,7 @@ def _create_result(directory: Path, model_url: str) -> Path:
         "candidates": {"run": data / "first.trec"},
         "systems": systems,
         "backends": {
-            name: {"model": "m", "base_url": f"{model_url}/{delay_ms}/v1", "concurrency": 200}
+            name: {"model": "m", "base_url": f"{model_url}/{delay_ms}/v1"}
             for name, delay_ms in delays_ms.items()
         },
     }
@@ -204,7 +204,7 @@ def _measure_memory(start_service: Callable[..., Any], request_count: int) -> Re
 
 
 def _measure_shutdown(start_service: Callable[..., Any], shadow_log: Path) -> ResultRow:
-    client_count = 20
+    client_count = 8
 
     async def count_responses(context: Any) -> int:
         """The signal arrives when half of the model's delay has passed."""

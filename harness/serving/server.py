@@ -15,6 +15,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -48,6 +49,10 @@ class HttpReranker(Reranker):
 
     _next_warning_time: float = 0
 
+    @cached_property
+    def _start_lock(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
     @property
     def deadline_s(self) -> float:
         return self._dispatcher.worker.deadline_ms / 1000
@@ -64,7 +69,10 @@ class HttpReranker(Reranker):
     async def answer_request(self, content: bytes) -> Json:
         """Raises InputError for a bad request. A model's failure gives the fallback order."""
         start_time = time.monotonic()
-        await asyncio.sleep(0)  # so that every request of a burst starts its deadline on arrival
+        # One query starts in each iteration of the event loop. In a burst, the other requests are
+        # read in between, so that their deadlines include their time in the queue.
+        async with self._start_lock:
+            await asyncio.sleep(0)
         request = parse_request(
             content, self._reader.find_id_key, requires_ids=bool(self._shadow_log)
         )
