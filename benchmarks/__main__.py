@@ -6,7 +6,6 @@ import importlib
 PARTS = (
     "calls",
     "serving",
-    "service",
     "decision",
     "labels",
     "strategies",

@@ -70,7 +70,7 @@ def _create_result(directory: Path, model_url: str) -> Path:
         "candidates": {"run": data / "first.trec"},
         "systems": systems,
         "backends": {
-            name: {"model": "m", "base_url": f"{model_url}/{delay_ms}/v1"}
+            name: {"model": "m", "base_url": f"{model_url}/{delay_ms}/v1", "concurrency": 16}
             for name, delay_ms in delays_ms.items()
         },
     }
