@@ -57,15 +57,6 @@ class HttpReranker(Reranker):
     def deadline_s(self) -> float:
         return self._dispatcher.worker.deadline_ms / 1000
 
-    def validate_prices(self) -> None:
-        """Raises InputError if a remote model's calls cannot count towards `max_usd`."""
-        for stage in self._dispatcher.worker.cascade.stages:
-            if stage.client and stage.client.connection.is_token_limited:
-                raise InputError(
-                    f"--max-usd cannot be enforced: backend '{stage.client.connection.name}' has "
-                    "no known price. Set its price, and run the experiment again"
-                )
-
     async def answer_request(self, content: bytes) -> Json:
         """Raises InputError for a bad request. A model's failure gives the fallback order."""
         start_time = time.monotonic()
@@ -240,8 +231,6 @@ def run_service(
         _bind_socket(host, port, has_key=bool(api_key)) as listener,
         HttpReranker.from_result(directory, **options) as reranker,
     ):
-        if options.get("max_usd") is not None:
-            reranker.validate_prices()
         server = Service(reranker, host, api_key).create_server()
         server.config.load()
         with _translate_socket_errors(host, port):
