@@ -118,7 +118,7 @@ def _parse_json(content: bytes) -> Json:
 
 def _iter_levels(root: object) -> Iterator[list[Any]]:
     """Yields the items of all lists and objects at each nesting depth, outermost first."""
-    values = [root]
+    values: list[Any] = [root]
     while containers := [value for value in values if type(value) in (dict, list)]:
         values = []
         for container in containers:
