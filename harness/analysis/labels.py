@@ -144,10 +144,6 @@ class LabelSummary(SummaryModel):
         return bool(self.judge and self.judge.is_deciding)
 
     @property
-    def is_provisional(self) -> bool:
-        return self.needs_audit or self.model_written_queries > 0
-
-    @property
     def needs_audit(self) -> bool:
         is_audited = self.source == "audited" and not (self.audit and self.audit.outdated)
         return self.has_model_labels and not is_audited

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from harness._utils.formatting import (
-    collapse_whitespace,
     format_count,
     format_duration,
     format_number,
@@ -397,8 +396,7 @@ def describe_earlier_run(summary: Summary) -> list[str]:
 
 
 def _format_setting(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = "unset" if value is None else collapse_whitespace(text) or '""'
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MAX_SETTING_LENGTH else f"{text[:_MAX_SETTING_LENGTH]}..."
 
 

@@ -26,6 +26,8 @@ from harness.analysis.system import SystemSummary
 from harness.clicks.manifest import Manifest
 from harness.statistics.descriptive import Test
 
+UNCONFIRMED = "not confirmed on the held-out queries"
+
 
 class Choice(SummaryModel):
     best: str
@@ -214,6 +216,15 @@ class Summary(SummaryModel):
     def is_tuning_run(self) -> bool:
         """Whether the held-out queries were hidden from this run."""
         return bool(self.holdout and not self.holdout.evaluated)
+
+    @property
+    def provisional_cause(self) -> str | None:
+        """The first reason for which a decision is provisional, or None if it is final."""
+        if self.labels.model_written_queries:
+            return "model-written queries"
+        if self.labels.needs_audit:
+            return "model-labelled"
+        return UNCONFIRMED if self.is_tuning_run else None
 
     def copy_figures(self) -> Self:
         """Returns a copy whose fields, and whose systems' fields, can be assigned."""

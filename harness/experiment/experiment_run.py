@@ -230,20 +230,27 @@ class DatasetRun:
                     check_comparable(evaluator.run, previous)
             driver = RunDriver(experiment, evaluator, spending, previous)
             await driver.evaluate_systems()
-            graph, run = evaluator.graph, self._record_evaluations(driver.get_run(), store)
+            graph = evaluator.graph
+            is_replayed = _are_calls_stored(graph) and not store.has_new_replies
+            run = self._record_evaluations(driver.get_run(), store, is_replayed=is_replayed)
         summary = summarize_run(run, experiment.gates, previous)
-        if previous and summary.complete and _are_calls_stored(graph) and not store.has_new_replies:
+        if previous and summary.complete and is_replayed:
             summary.replayed = True
         notes = [note for search, _ in _list_searches(graph) for note in search.iter_notes()]
         summary.notes = notes + summary.notes
         run = replace(run, text_checksums=compute_text_checksums(run, self.dataset))
         return Result(summary, run, DocumentLookup(run, self.dataset, offline_reason))
 
-    def _record_evaluations(self, run: Run, store: CallStore) -> Run:
+    def _record_evaluations(self, run: Run, store: CallStore, *, is_replayed: bool) -> Run:
         """Every run is recorded, since `holdout` may be set later."""
         if run.is_holdout:
             query_hashes = set(map(self.dataset.compute_query_hash, self.dataset.queries))
             count = _count_systems(store.get_evaluations(), query_hashes)
+            rankings = (
+                entry.ranking for record in run.records for entry in record.entries.values()
+            )
+            if is_replayed and any(ranking.calls and not ranking.error for ranking in rankings):
+                count = max(count, 1)  # an earlier release stored replies, but no evaluation
             run = replace(run, earlier_system_count=count)
         for evaluation in _iter_evaluations(run, self.dataset):
             store.put_evaluation(evaluation)

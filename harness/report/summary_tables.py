@@ -500,11 +500,10 @@ def _build_decision_table(comparison: ResultComparison) -> Table:
         is_recommendation = text.startswith(("ship ", "keep "))
         shipped = summary.decision and summary.decision.system
         gain = _build_gain_cell(summary.systems[shipped]) if shipped else Cell("-")
-        is_provisional = is_recommendation and summary.labels.is_provisional
-        cause = "model-written" if summary.labels.model_written_queries else "model-labelled"
+        cause = is_recommendation and summary.provisional_cause
         rows.append(
             [
-                Cell(name, f"provisional: {cause}" if is_provisional else ""),
+                Cell(name, f"provisional: {cause}" if cause else ""),
                 f"{summary.queries:,}",
                 summary.get_label(summary.baseline),
                 text,

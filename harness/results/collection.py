@@ -32,8 +32,9 @@ class ResultComparison(dict[str, Any]):
             for name, summary in summaries.items()
         }
         for name, decision in decisions.items():
-            if decision and (labels := describe_labels(summaries[name])):
-                decision.update(labels, provisional=summaries[name].labels.is_provisional)
+            labels, cause = describe_labels(summaries[name]), summaries[name].provisional_cause
+            if decision and (labels or cause):
+                decision.update(labels, provisional=bool(cause))
         super().__init__(results=results, mean=_compute_means(results), decisions=decisions)
 
     def add_pair(self, name: str, result: Result, earlier_name: str, earlier: Result) -> None:

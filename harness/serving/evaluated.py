@@ -82,11 +82,9 @@ class EvaluatedSystem:
             _logger.warning("system '%s' has no cut-off, so kept is None: %s", name, cause)
         if decision and decision.provisional and decision.system == name:
             _logger.warning(
-                "the recommendation of system '%s' is provisional: it depends on %s",
+                "the recommendation of system '%s' is provisional: %s",
                 name,
-                "model-written queries"
-                if result.typed_summary.labels.model_written_queries
-                else "model labels without a current audit",
+                result.typed_summary.provisional_cause,
             )
 
     @property

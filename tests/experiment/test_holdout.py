@@ -60,6 +60,7 @@ def test_sides_partition_the_queries_before_the_limit():
         sample = get_ids(harness.run(experiment, limit=5, holdout=is_holdout))
         assert len(sample) == 5 and sample < get_ids(result)
         assert result.summary["decision"]["provisional"] is not is_holdout
+        assert ("provisional" in result.verdict) is not is_holdout
 
 
 def test_no_call_or_file_has_a_held_out_query(mock_llm):
@@ -128,6 +129,16 @@ def test_store_counts_the_different_systems_that_ranked_held_out_queries():
     assert count_systems(experiment, store="new.sqlite") == 4
     with closing(sqlite3.connect("new.sqlite")) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def test_replies_of_a_release_without_evaluations_count_as_a_system(mock_llm):
+    mock_llm.judge = perfect_judge()
+    experiment = create_experiment() | {"backends": {"b": mock_llm.backend()}}
+    experiment["systems"] = {"llm": {"kind": "llm"}}
+    assert harness.run(experiment, holdout=True).summary["holdout"]["earlier_systems"] == 0
+    with closing(sqlite3.connect(".harness/calls.sqlite")) as database:
+        database.execute("DROP TABLE evaluations")
+    assert harness.run(experiment, holdout=True).summary["holdout"]["earlier_systems"] == 1
 
 
 def test_learned_ranker_never_trains_on_held_out_labels(caplog):

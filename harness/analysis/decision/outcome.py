@@ -95,7 +95,7 @@ def _decide_run(summary: Summary, assessment: Assessment | None) -> Decision:
     decision = Decision(
         outcome="inconclusive",
         system=None,
-        provisional=summary.labels.is_provisional or summary.is_tuning_run,
+        provisional=bool(summary.provisional_cause),
         reasons=[],
     )
     if not assessment:

@@ -15,7 +15,7 @@ from harness.analysis.decision.assessment import Assessment, Requirement, comput
 from harness.analysis.decision.rules import Compliance, Contender, Rejection
 from harness.analysis.notes import describe_labels
 from harness.analysis.records import CutoffSettings, QueryRecord, get_metric_values
-from harness.analysis.summary import Decision, Summary
+from harness.analysis.summary import UNCONFIRMED, Decision, Summary
 from harness.analysis.warnings import iter_warnings
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import compute_mean
@@ -261,7 +261,9 @@ def qualify_verdict(verdict: list[str], summary: Summary) -> list[str]:
         reasons.append("Users' queries may give another result: confirm the decision on those.")
     if labels.has_model_labels:
         clauses.append(_describe_model_labels(summary, reasons))
-    prefix = "provisional: " * labels.is_provisional
+    if summary.is_tuning_run:
+        clauses.append(UNCONFIRMED)
+    prefix = "provisional: " * bool(summary.provisional_cause)
     return [f"{opening[:-1]} ({prefix}{'; '.join(clauses)}).", *reasons] if clauses else verdict
 
 
