@@ -76,12 +76,17 @@ def load_dataset(
     return dataset
 
 
-def load_corpus(settings: DatasetSettings, keep: Collection[str] | None = None) -> Dataset:
+def load_corpus(
+    settings: DatasetSettings,
+    keep: Collection[str] | None = None,
+    exempt_columns: Collection[str] = DOCUMENTS.columns,
+) -> Dataset:
     """Reads a dataset without its queries and judgments, for generated queries.
 
     Args:
         settings: The `[dataset]` table.
         keep: If set, only the text of these documents is kept in memory.
+        exempt_columns: The keys of `columns` that the corpus need not have.
     """
     path = settings.path
     is_bundle = path is not None and not (isinstance(path, Path) and path.is_dir())
@@ -89,7 +94,9 @@ def load_corpus(settings: DatasetSettings, keep: Collection[str] | None = None) 
     tables = find_tables(settings.model_copy(update=empty_tables), ("qrels",))
     rules, parents = settings.build_rules(), {**tables.parents}
     corpus = Corpus(tables.corpus, rules, settings.text_fields, settings.parent_field, parents)
-    return Dataset(settings, corpus.load_documents(keep), [])
+    corpus.load_documents(keep)
+    check_mapped_names(settings.columns, [corpus.table], exempt_columns)
+    return Dataset(settings, corpus, [])
 
 
 def load_texts(settings: DatasetSettings, document_ids: Collection[str]) -> Dataset:

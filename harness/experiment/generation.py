@@ -74,14 +74,15 @@ class QueryGenerator:
             settings: The `[query_generation]` table.
             dataset: The corpus, whose queries `generate_queries` sets.
             seed: The seed of the sample.
-            limit: `--limit`, which samples fewer documents.
+            limit: `--limit`. It samples fewer documents, except with `dataset.holdout`, whose
+                sides are known only from the queries' text.
         """
-        self._settings, self._dataset = settings, dataset
+        self._settings, self._dataset, self._limit = settings, dataset, limit
         sources = _sample_sources(dataset, settings.queries, seed)
         # Each has the id, the snippet and the scope of one document.
-        self.sources = sources[:limit]
+        self.sources = sources if dataset.settings.holdout else sources[:limit]
         self._omitted_count = len(sources) - len(self.sources)
-        dataset.counts["queries_beyond_limit"] = self._omitted_count
+        dataset.counts["queries_beyond_limit"] = len(sources) - len(sources[:limit])
         self._examples = _read_examples(settings, dataset)
 
     async def generate_queries(
@@ -112,8 +113,8 @@ class QueryGenerator:
                 "Use another query_generation.backend"
             )
         dataset = self._dataset
-        dataset.select_queries([query.as_query() for query in queries], None, context.seed)
-        dataset.counts["queries_beyond_limit"] = self._omitted_count
+        dataset.select_queries([query.as_query() for query in queries], self._limit, context.seed)
+        dataset.counts["queries_beyond_limit"] += self._omitted_count
         dataset.set_judgments({})
         selected_ids = {query.id for query in dataset.queries}
         generation.queries = [query for query in queries if query.id in selected_ids]

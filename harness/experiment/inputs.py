@@ -39,12 +39,13 @@ def load_run_dataset(experiment: Experiment, limit: int | None, holdout: bool = 
         )
     if experiment.candidates.window_days and not experiment.dataset.is_feed:
         raise InputError("candidates.window_days needs interactions under [dataset]")
-    if experiment.query_generation:
-        return replace(load_corpus(experiment.dataset), is_holdout=holdout)
     nodes = experiment.nodes
     runs = {name: source for name, node in nodes.items() for source in node.list_run_files()}
     searches_corpus = any(node.searches_corpus for node in nodes.values())
     searches_engine = any(node.searches_engine for node in nodes.values())
+    exempt_columns = DOCUMENTS.columns if searches_engine else ()
+    if experiment.query_generation:
+        return replace(load_corpus(experiment.dataset, None, exempt_columns), is_holdout=holdout)
     dataset = load_dataset(
         experiment.dataset,
         runs,
@@ -54,7 +55,7 @@ def load_run_dataset(experiment: Experiment, limit: int | None, holdout: bool = 
         holdout=holdout,
         keep_unjudged=experiment.judge is not None,
         keep_unanswerable=experiment.cutoff is not None,
-        exempt_columns=DOCUMENTS.columns if searches_engine else (),
+        exempt_columns=exempt_columns,
     )
     if searches_corpus or _reads_run_documents(experiment):
         dataset.require_corpus()

@@ -160,7 +160,7 @@ def test_copies_duplicates_and_invalid_replies_are_dropped_and_counted():
     ("text", "expected"),
     [
         (" red  shoes\n", "red shoes"),
-        ('"red shoes"', "red shoes"),
+        ('Query: "red shoes"', "red shoes"),
         ('```json\n{\n "query": "red shoes"\n}\n```', "red shoes"),
         ("<think>a\nb</think>\nred shoes", "red shoes"),
         ("I can't log in", "I can't log in"),
@@ -303,6 +303,8 @@ def test_holdout_splits_the_generated_queries():
     assert visible and hidden
     assert sorted([*visible, *hidden]) == sorted(model.source_ids)
     assert {q.source_id for q in harness.load("out").run.generation.queries} == visible.keys()
+    limited = harness.run(experiment, limit=1, holdout=True)
+    assert [record.id in str(hidden) for record in limited.records] == [True]
 
 
 def test_search_engine_is_the_first_stage():
@@ -351,6 +353,7 @@ def test_queries_and_qrels_of_the_directory_are_not_read():
         ({"dataset": {"path": "data", "qrels": "q.txt"}}, "replaces dataset.queries"),
         ({"dataset": {"name": "feed"}}, "feed"),
         ({"dataset": {}}, "no corpus"),
+        ({"dataset": {"corpus": "typo.csv", "columns": {"text": "bodyy"}}}, "bodyy"),
         ({"dataset": {"corpus": [create_document(1, deleted=True)]}}, "can be sampled"),
         ({"systems": {"s": {"kind": "llm", "prompt": "absent.j2"}}}, "no prompt"),
         ({"systems": {"s": {"kind": "llm", "instruction": "In {country}"}}}, "country"),
@@ -358,6 +361,7 @@ def test_queries_and_qrels_of_the_directory_are_not_read():
 )
 def test_bad_settings_are_refused_before_any_call(tables, message):
     model = Model()
+    Path("typo.csv").write_text("id,text\n1,one\n")
     with pytest.raises(InputError, match=message):
         harness.run(create_experiment(model) | tables)
     assert not model.requests

@@ -211,7 +211,7 @@ def get_finish_error(reply: Reply) -> str:
 def read_text(reply: Reply, key: str) -> tuple[str | None, str]:
     """One line of text, alone or as the value of `key` in a JSON object, or why it is invalid."""
     text, error = _get_answer_text(reply)
-    text = _CODE_FENCE.sub("", text).strip()
+    text = _CODE_FENCE.sub("", text).strip().removeprefix(f"{key.title()}:").lstrip()
     if text.startswith(("{", '["')):
         try:
             text = json.loads(text)[key].strip()
