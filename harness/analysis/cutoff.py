@@ -72,6 +72,8 @@ class CascadeCutoff:
         stages = [name]
         while after := run.systems[stages[-1]].after:
             stages.append(after)
+        if run.is_logged(stages[-1]):
+            stages.append(CANDIDATES)
         records = run.select_queries(name).records
         return cls(stages, any(_has_score(record.entries[name].ranking) for record in records))
 

@@ -39,6 +39,17 @@ _DATASET_NOTES = {
         "The file is sorted by grade, with no rank or score column to confirm that order. Queries "
         "whose candidates BM25 ranks instead"
     ),
+    "logged_requests": (
+        "The quality of shadow is that of one random request for each query. Logged requests "
+        "behind its cost, latency and fallback rate"
+    ),
+    "unusable_log_lines": "Log lines left out for being incomplete, or lacking a query or ids",
+    "logged_not_in_corpus": "Logged candidates that the corpus lacks, removed from both orders",
+    "logged_ineligible": "Logged candidates that are not eligible, removed from both orders",
+    "logged_without_scope": (
+        "Queries that were logged without tenant and groups, and so are evaluated without their "
+        "restricted documents"
+    ),
 }
 _FEED_NOTES = _DATASET_NOTES | {
     "unjudged_queries": "Users left out because each later item was already seen or is not eligible"

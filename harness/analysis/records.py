@@ -24,7 +24,7 @@ from harness.probes.order import OrderTrial
 from harness.probes.suite import Case
 from harness.rankers.protocols import RankerMetadata
 from harness.rankers.ranking import CallRecord, CallTotals, Ranking
-from harness.rankers.settings import CANDIDATES
+from harness.rankers.settings import CANDIDATES, SHADOW
 from harness.statistics.descriptive import Test, get_alpha_share
 
 FORMAT = 1  # of the result directory
@@ -339,6 +339,10 @@ class Run:
     def cutoff(self) -> CutoffSettings | None:
         table = self.experiment.get("cutoff")
         return CutoffSettings.model_validate(table) if table else None
+
+    def is_logged(self, name: str) -> bool:
+        """Whether the system `name` is the reranker that wrote `dataset.shadow_log`."""
+        return name == SHADOW and "shadow_log" in self.dataset_table
 
     def get_reading(self, name: str) -> Reading:
         return self.systems[name].reading or Reading(self.dataset_table["snippet_words"])

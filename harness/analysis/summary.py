@@ -121,6 +121,16 @@ class DatasetSummary(SummaryModel):
     """Judged documents that the corpus lacks. They stay in the ideal ranking."""
     grade_sorted_queries: Size = 0
     """Queries whose candidates BM25 ranks, because a one-file dataset is sorted by grade."""
+    logged_requests: Size = 0
+    """The requests in `shadow_log`, over which its cost, latency and fallbacks are measured."""
+    unusable_log_lines: LossCount = 0
+    """Lines of `shadow_log` that are incomplete, have a blank query or have no document ids."""
+    logged_not_in_corpus: LossCount = 0
+    """Logged candidates omitted because the corpus lacks them."""
+    logged_ineligible: LossCount = 0
+    """Logged candidates omitted because they are not eligible for their query."""
+    logged_without_scope: LossCount = 0
+    """Queries that lost restricted candidates because their line has no `tenant` or `groups`."""
 
 
 class HoldoutSummary(SummaryModel):

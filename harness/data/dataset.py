@@ -17,6 +17,7 @@ from harness.data.queries import Query
 from harness.data.readers import Table, normalize_name
 from harness.data.runs import Run
 from harness.data.settings import DatasetSettings
+from harness.data.shadow_log import ShadowLogReader
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Dataset:
     other_tables: list[Table] = field(default_factory=list)  # of the queries, users and runs
     click_manifest: Mapping[str, Any] | None = None  # if the judgments come from click logs
     feed: Feed | None = None  # if it was built from an interaction log
+    shadow_log: ShadowLogReader | None = None  # if the queries come from one
     is_holdout: bool = False  # `queries` are the held-out ones, which are otherwise absent
     counts: Counter[str] = field(default_factory=Counter)  # of omitted and truncated items
     _listed_judgments: Qrels = field(default_factory=dict)  # before eligibility

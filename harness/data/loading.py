@@ -1,6 +1,6 @@
 """Loads a `Dataset`: locates its tables, reads them, and checks them against each other."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,10 +14,13 @@ from harness.data.column_mapping import check_mapped_names, check_mapping_keys
 from harness.data.corpus import DOCUMENTS, NO_DOCUMENTS, Corpus
 from harness.data.dataset import Dataset
 from harness.data.qrels import QRELS, Qrels, read_judgments
-from harness.data.queries import QUERIES, read_queries_or_log
+from harness.data.queries import QUERIES, Query, read_queries_or_log
 from harness.data.readers import Source, Table, TableSchema
 from harness.data.runs import RUN
 from harness.data.settings import DEFAULT_SPLIT, DatasetSettings
+from harness.data.shadow_log import ShadowLogReader, match_query_ids
+
+_NO_QUERIES: list[dict[str, Any]] = []  # the source of the queries table beside a shadow log
 
 
 def load_dataset(
@@ -37,7 +40,8 @@ def load_dataset(
 
     Args:
         settings: The `[dataset]` table.
-        runs: Run sources by system name. None selects the run of a one-file dataset, if any.
+        runs: Run sources by system name. None selects the run of a one-file dataset, if any; or,
+            of a shadow log, first the input orders and then the reranked ones.
             Without `runs`, as for a saved result, `split` and `columns` are not checked.
         keep: If set, only the text of these documents and of those in `runs` is kept in memory.
         limit: The size of a random sample of the queries.
@@ -61,6 +65,13 @@ def load_dataset(
     dataset, judgments = _read_queries(
         settings, tables, limit, seed, keep_unjudged, keep_unanswerable, holdout
     )
+    if dataset.shadow_log:
+        dataset.require_corpus()
+        logged_names = [name for name, source in (runs or {}).items() if source is None]
+        runs = runs and {name: runs[name] for name in runs if name not in logged_names}
+        if logged_names:
+            logged_ids = dataset.shadow_log.read_requests(dataset.queries)
+            keep = None if keep is None else logged_ids.union(keep)
     ids_by_file = _read_runs(dataset, _resolve_bundled_run(dataset, tables, runs or {}, judgments))
     corpus = dataset.corpus
     if corpus.has_file:
@@ -68,6 +79,8 @@ def load_dataset(
         # Without its run file, the first stage searches the whole corpus.
         corpus.load_documents(retained_ids if len(dataset.runs) == len(runs or {}) else None)
         _check_run_ids(corpus, ids_by_file)
+    if dataset.shadow_log and logged_names:
+        dataset.runs.update(zip(logged_names, dataset.shadow_log.create_runs(dataset), strict=True))
     if runs is not None:
         _check_columns(dataset, exempt_columns)
     if corpus.has_file:
@@ -122,11 +135,15 @@ def _read_queries(
 ) -> tuple[Dataset, Qrels]:
     """Returns a dataset whose corpus is not read yet, and the judgments of all known queries."""
     rules = settings.build_rules()
-    queries = read_queries_or_log(tables.queries, rules)
+    log = ShadowLogReader(settings, rules) if settings.shadow_log else None
+    queries = log.read_queries() if log else read_queries_or_log(tables.queries, rules)
     all_judgments, _, model_labelled = read_judgments(tables.qrels, settings.grade_map)
+    if log and all_judgments:
+        _rename_judged_queries(queries, tables.queries, settings, all_judgments, model_labelled)
     judgments = {q.id: all_judgments[q.id] for q in queries if q.id in all_judgments}
-    if tables.qrels and not judgments:
-        query_side = tables.queries.name, [query.id for query in queries]
+    # Traffic need not have any query that the corpus's own directory judges.
+    if tables.qrels and not judgments and not (log and keep_unjudged and not settings.qrels):
+        query_side = (log or tables.queries).name, [query.id for query in queries]
         judged_side = tables.qrels[0].name, all_judgments
         raise InputError(describe_id_mismatch("query", query_side, judged_side))
     keep_unjudged = keep_unjudged or not tables.qrels
@@ -145,16 +162,42 @@ def _read_queries(
         model_labelled=model_labelled,
         qrels=tables.qrels,
         other_tables=[tables.queries],
+        shadow_log=log,
         is_holdout=holdout,
     )
     dataset.select_queries(kept_queries, limit, seed)
     dataset.counts["unjudged_queries"] = unjudged_count
+    if log:
+        dataset.counts["logged_requests"] = log.traffic.request_count
+        dataset.counts["unusable_log_lines"] = log.unusable_count
     if unanswerable_count:
         dataset.counts["unanswerable_queries"] = unanswerable_count
         if not dataset.answerable_queries:
             raise InputError(f"{tables.queries.name}: every selected query has answerable: false")
     dataset.counts["judged_queries_without_text"] = len(all_judgments) - len(judgments)
     return dataset, judgments
+
+
+def _rename_judged_queries(
+    queries: Sequence[Query],
+    listed_table: Table,
+    settings: DatasetSettings,
+    judgments: Qrels,
+    model_labelled: dict[str, list[str]],
+) -> None:
+    """Moves `judgments` and `model_labelled` to the ids of a shadow log's `queries`."""
+    has_table = listed_table.source is not _NO_QUERIES
+    listed = read_queries_or_log(listed_table, settings.build_rules()) if has_table else []
+    grades_by_id, labelled_by_id = dict(judgments), dict(model_labelled)
+    aliases = match_query_ids(queries, listed)
+    for alias in chain.from_iterable(aliases.values()):
+        judgments.pop(alias, None)
+        model_labelled.pop(alias, None)
+    for query_id, ids in aliases.items():
+        if grades := {d: g for i in ids for d, g in grades_by_id.get(i, {}).items()}:
+            judgments[query_id] = grades
+        if documents := {d: None for i in ids for d in labelled_by_id.get(i, ())}:
+            model_labelled[query_id] = list(documents)
 
 
 def _resolve_bundled_run(
@@ -276,6 +319,8 @@ def find_tables(settings: DatasetSettings, optional_keys: Container[str] = ()) -
 
     if "corpus" in optional_keys:
         sources.setdefault("corpus", NO_DOCUMENTS)
+    if settings.shadow_log:
+        sources.setdefault("queries", _NO_QUERIES)
     has_splits = isinstance(path, Path) and (path / "qrels").is_dir()
     requires_qrels = "qrels" in sources or has_splits or "qrels" not in optional_keys
     return DatasetTables(

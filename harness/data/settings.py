@@ -26,7 +26,15 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 
 BUNDLED_FEED = "feed"  # as `name`
 DEFAULT_SPLIT = "test"
-_SEARCH_KEYS = ("path", "queries", "qrels", "more_qrels", "exclude_self", "parent_field")
+_SEARCH_KEYS = (
+    "path",
+    "shadow_log",
+    "queries",
+    "qrels",
+    "more_qrels",
+    "exclude_self",
+    "parent_field",
+)
 
 
 class TimeSettings(Settings):
@@ -115,6 +123,9 @@ class DatasetSettings(ReaderSettings, FeedSettings):
     """The documents, or the items of a feed. It replaces the file under `path`."""
     queries: Location | None = None
     """The queries, or a query log. It replaces the file under `path`."""
+    shadow_log: Locations = Field(default=(), exclude_if=lambda value: not value)
+    """One or more logs of shadow mode. They supply the queries with their frequencies, the first
+    stage, and a system named `shadow`. Any queries file then only links `qrels` to query texts."""
     qrels: Locations = ()
     """One or more files of judgments, which replace the file under `path`. Without judgments or a
     `[judge]`, quality is not measured."""

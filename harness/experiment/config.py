@@ -44,6 +44,7 @@ from harness.rankers.llm.settings import LlmSettings
 from harness.rankers.registry import RETRIEVERS, SYSTEM_KINDS, load_settings_class
 from harness.rankers.settings import (
     CANDIDATES,
+    SHADOW,
     CandidatesSettings,
     NodeSettings,
     SlateSettings,
@@ -239,6 +240,24 @@ class Experiment(Settings):
     def nodes(self) -> dict[str, NodeSettings]:
         """Every system, starting with the first stage."""
         return {CANDIDATES: self.candidates, **self.systems}
+
+    @model_validator(mode="after")
+    def _add_shadow_system(self) -> Self:
+        if not self.dataset.shadow_log:
+            return self
+        from harness.rankers.retrieval.run_file import ShadowSettings
+
+        if [source is None for source in self.candidates.list_run_files()] != [True]:
+            raise ValueError(
+                "candidates: dataset.shadow_log is the first stage, so only depth can be set. To "
+                "compare another first stage, add it under [systems]"
+            )
+        if SHADOW in self.systems:
+            raise ValueError(f"systems.{SHADOW}: dataset.shadow_log defines it. Use another name")
+        systems = {SHADOW: ShadowSettings(kind="run"), **self.systems}
+        self.systems.clear()
+        self.systems.update(systems)
+        return self
 
     @model_validator(mode="after")
     def _validate_names(self) -> Self:

@@ -42,6 +42,11 @@ class RankerMetadata(TypedDict, total=False):
     folds: int
     factors: int
     feature_importance: dict[str, float]
+    # A shadow log's figures, over all its requests. They replace those of the evaluated queries.
+    fallback_rate: float
+    fallback_query_rate: float
+    cost_per_1000_usd: float | None
+    latency_ms: dict[str, float | None]
 
 
 type UpstreamRankings = Mapping[str, Mapping[str, Ranking]]  # by system, then by query id

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from harness.inference.compute import ComputePool
 
 CANDIDATES = "candidates"  # the first stage's name as a system
+SHADOW = "shadow"  # the system that `dataset.shadow_log` defines
 # The fields of a system's summary that only some kinds have.
 KIND_FIELDS = (
     "approximate",

@@ -115,6 +115,11 @@ class EvaluatedSystem:
     def _load_cascade(self, name: str, overrides: Mapping[str, Any]) -> dict[str, SystemSettings]:
         """The rerankers in the order in which they run. The caller is the first stage."""
         systems = self._run.systems
+        if any(map(self._run.is_logged, self._run.get_stages(name))):
+            raise InputError(
+                f"system '{name}' replays the orders in dataset.shadow_log, so it cannot rank a "
+                "new query. Serve the result that wrote the log, without shadow mode"
+            )
         if not systems[name].after:
             raise InputError(f"system '{name}' finds its own documents, so it is not a reranker")
         names = [stage for stage in self._run.get_stages(name) if systems[stage].after]

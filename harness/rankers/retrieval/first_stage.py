@@ -18,7 +18,7 @@ from harness.rankers.encoder import EncoderOptions, create_encoder
 from harness.rankers.protocols import RankerMetadata, Retriever
 from harness.rankers.ranking import Ranking, rank_by_score, sum_known
 from harness.rankers.retrieval.popularity import PopularityScorer
-from harness.rankers.retrieval.run_file import RunFileRetriever
+from harness.rankers.retrieval.run_file import RunFileRetriever, ShadowLogRetriever
 from harness.rankers.settings import BuildContext, CandidatesSettings
 from harness.rankers.two_tower import DenseRetriever
 
@@ -84,6 +84,8 @@ class FirstStageSettings(CandidatesSettings, Bm25Options, EncoderOptions):
     @override
     def build_retriever(self, context: BuildContext) -> Retriever:
         kind = self.get_kind(context.dataset)
+        if context.dataset.shadow_log:
+            return ShadowLogRetriever(context.name, context.dataset)
         if kind == "run":
             return RunFileRetriever(context.name, context.dataset)
         if kind == "popularity":

@@ -1,4 +1,4 @@
-"""The user's run file, as the first stage or as a system."""
+"""The user's run file or shadow log, as the first stage or as a system."""
 
 from array import array
 from collections import Counter
@@ -18,6 +18,7 @@ from harness.data.runs import RunRanking, describe_order_issues
 from harness.rankers.protocols import RankerMetadata, Retriever
 from harness.rankers.ranking import Ranking
 from harness.rankers.settings import CANDIDATES, BuildContext, DeclaredSettings
+from harness.statistics.descriptive import compute_percentiles
 
 
 class RunSettings(DeclaredSettings):
@@ -38,6 +39,16 @@ class RunSettings(DeclaredSettings):
     @override
     def build_retriever(self, context: BuildContext) -> Retriever:
         return RunFileRetriever(context.name, context.dataset, self.latency_ms, self.cost_usd)
+
+
+class ShadowSettings(RunSettings):
+    """The reranked orders of `dataset.shadow_log`. No table declares it."""
+
+    path: Location | None = None
+
+    @override
+    def build_retriever(self, context: BuildContext) -> Retriever:
+        return ShadowLogRetriever(context.name, context.dataset)
 
 
 class RunFileRetriever(Retriever):
@@ -103,3 +114,45 @@ class RunFileRetriever(Retriever):
                 f"{location}, {description}. If rank is right, write the negative rank as the "
                 "score. If score is right, write 0 as every rank"
             )
+
+
+class ShadowLogRetriever(RunFileRetriever):
+    """A shadow log's input orders, or its reranked orders with the outcome of each request."""
+
+    @override
+    async def retrieve_candidates(self, query: Query, depth: int, context: CallContext) -> Ranking:
+        order = (await super().retrieve_candidates(query, depth, context)).order
+        if not self._is_system:
+            return Ranking(order, latency_ms=None, cost_usd=None)
+        log = self._dataset.shadow_log
+        assert log
+        request = log.requests[query.id]
+        logged_order = request.order or []
+        ranking = Ranking(
+            order,
+            latency_ms=request.latency_ms,
+            cost_usd=request.cost_usd,
+            # Like a late query, any fallback is scored on the order that the user would have seen.
+            is_late=request.is_fallback,
+            is_skipped=request.skipped,
+        )
+        if request.is_fallback and request.cost_usd is None:
+            ranking.cost_usd = log.traffic.interrupted_cost_usd
+        scores = zip(logged_order, request.scores or (), strict=False)
+        ranking.set_order(order, {d: score for d, score in scores if score is not None})
+        if request.returned_count is not None:
+            ranking.returned_count = len({*logged_order[: request.returned_count]} & {*order})
+        return ranking
+
+    @override
+    def get_metadata(self) -> RankerMetadata:
+        if not (self._is_system and self._dataset.shadow_log):
+            return {}
+        traffic = self._dataset.shadow_log.traffic
+        fallback_rate = traffic.fallback_count / traffic.request_count
+        return RankerMetadata(
+            fallback_rate=fallback_rate,
+            fallback_query_rate=fallback_rate,
+            cost_per_1000_usd=traffic.cost_per_1000_usd,
+            latency_ms=compute_percentiles(traffic.latencies_ms),
+        )
