@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from harness.backends import pricing
 from harness.backends.pricing import STANDARD_TIER
+from harness.backends.providers.wire import TokenLimits
 from harness.backends.settings import BackendSettings
 from harness.backends.store import CallStore, compute_call_key
 from harness.core import Backend, Job, Request, Usage
@@ -39,6 +40,8 @@ class Connection:
         default_factory=lambda: {**CHAT_BATCH_SIZES, "score": 1000}
     )
     has_instruction_field: bool = False  # its rerank endpoint takes one apart from the query
+    accepts_rubric: bool = True  # a decision model does, and a fake or the user's own backend may
+    token_limits: TokenLimits | None = None  # of a decision model
     is_local: bool = False  # it computes in this process, and cannot be cancelled
     runs_alone: bool = False  # it uses this machine, so nothing runs while it is timed
     is_live: bool = True  # it calls a model, which may cost money and is not done offline

@@ -51,6 +51,7 @@ def create_connection(
         from harness.backends.embedded import connect_embedded
 
         connection = connect_embedded(settings, base_directory)
+        connection.accepts_rubric = False
     elif api == "simulated" and qrels is not None:
         connection = _connect_simulated(settings, qrels, seed)
     elif ":" in api:
@@ -94,6 +95,9 @@ def _connect_http(settings: BackendSettings, base_directory: Path) -> Connection
     if settings.embedding_batch_size:
         connection.batch_sizes = {**connection.batch_sizes, "embed": settings.embedding_batch_size}
     connection.has_instruction_field = any(r.has_instruction for r in provider.routes.values())
+    connection.accepts_rubric = provider.is_decision_model
+    if provider.is_decision_model:
+        connection.token_limits = provider.routes["grade"].token_limits
     connection.is_remote = not is_loopback(url.host)
     published_price = None
     if connection.is_remote:

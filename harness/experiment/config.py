@@ -30,6 +30,7 @@ from harness.analysis.records import CutoffSettings, DecisionSettings
 from harness.backends.budget import DEFAULT_CAP_USD, DEFAULT_UNPRICED_TOKENS
 from harness.backends.connection import CHAT_BATCH_SIZES
 from harness.backends.factory import create_connection
+from harness.backends.providers import PROVIDERS
 from harness.backends.session import BackendClient, Session
 from harness.backends.settings import BackendSettings
 from harness.core import InputError, Job
@@ -303,7 +304,10 @@ class Experiment(Settings):
         for name, system in self.systems.items():
             if isinstance(system, LlmSettings):
                 backend = self.backends.get(system.backend or next(iter(self.backends), ""))
-                self.systems[name] = system.with_default_strategy(getattr(backend, "api", ""))
+                if provider := PROVIDERS.get(getattr(backend, "api", "")):
+                    self.systems[name] = system.with_default_strategy(
+                        is_decision_model=provider.is_decision_model
+                    )
         return self
 
     def get_levels(self) -> list[list[str]]:

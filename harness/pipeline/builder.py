@@ -55,10 +55,16 @@ def sort_stages(systems: Systems, name: str) -> list[str]:
 
     `after` precedes the other dependencies, so no fallback order waits for a later stage's feature.
     """
-    if name not in systems:
-        return []
-    earlier = [stage for d in systems[name].dependencies for stage in sort_stages(systems, d)]
-    return [*dict.fromkeys(earlier), name]
+    order: list[str] = []
+
+    def add_stage(stage: str) -> None:
+        if stage in systems and stage not in order:
+            for dependency in systems[stage].dependencies:
+                add_stage(dependency)
+            order.append(stage)
+
+    add_stage(name)
+    return order
 
 
 def _build_stage(systems: Systems, name: str, context: BuildContext) -> Stage:

@@ -42,9 +42,9 @@ class Cascade:
     """The stages of a served system, in the order in which they run."""
 
     def __init__(
-        self, systems: Systems, context: BuildContext, count_kept: CutoffFunction = lambda *_: None
+        self, systems: Systems, context: BuildContext, count_kept: CutoffFunction | None = None
     ) -> None:
-        self.count_kept = count_kept
+        self.count_kept: CutoffFunction = count_kept or (lambda *_: None)
         self.stages = list(build_stages(systems, systems, context).values())
         self.deadline_ms = self.stages[-1].deadline_ms
         self.source_words = max(stage.reading.source_words for stage in self.stages)

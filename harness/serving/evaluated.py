@@ -68,9 +68,8 @@ class EvaluatedSystem:
             )
         systems = result.typed_summary.systems
         cutoffs = {stage: system.cutoff for stage, system in systems.items() if system.cutoff}
-        self._count_kept: CutoffFunction = lambda *_: None
-        self._has_cutoff = name in cutoffs
-        if self._has_cutoff:
+        self._count_kept: CutoffFunction | None = None
+        if name in cutoffs:
             import harness.statistics.cutoff  # noqa: F401 - or the first query would load numpy
 
             self._count_kept = partial(CascadeCutoff.from_run(name, self._run).count_kept, cutoffs)
@@ -106,7 +105,7 @@ class EvaluatedSystem:
             dataset=self._load_dataset(settings) or context.dataset,
             base_directory=self._base_directory,
             seed=experiment.seed,
-            has_cutoff=self._has_cutoff,
+            has_cutoff=self._count_kept is not None,
             saved_models={name: self._run.systems[name].saved_model for name in self._systems},
             saved_prompts=self._prompts,
         )

@@ -51,6 +51,10 @@ class Provider:
     # Returns the provider to use, if its URL or routes depend on the settings.
     configure: Callable[[BackendSettings], Provider] | None = None
 
+    @property
+    def is_decision_model(self) -> bool:
+        return self.routes.keys() == {"grade"}
+
 
 def create_chat_routes(route: Route) -> dict[Job, Route]:
     return {"rank": route, "grade": route, "write": route}

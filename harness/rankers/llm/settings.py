@@ -10,7 +10,6 @@ from harness._utils.imports import load_object
 from harness._utils.settings import CallableReference
 from harness._utils.values import as_list, suggest_name
 from harness.backends.connection import Connection
-from harness.backends.providers import PROVIDERS
 from harness.backends.session import BackendClient
 from harness.core import InputError
 from harness.rankers.llm.prompts import IdScheme, Prompt
@@ -50,10 +49,6 @@ _FEED_RUBRIC = (
     "It is close to an interest of the history.",
     "It continues a main interest of the history.",
 )
-
-
-def _is_decision_api(api: str) -> bool:
-    return api in PROVIDERS and PROVIDERS[api].routes.keys() == {"grade"}
 
 
 class LlmSettings(ReadingSettings):
@@ -157,9 +152,9 @@ class LlmSettings(ReadingSettings):
     def logprob_labels(self) -> tuple[str, ...]:
         return self.labels if self.scoring == "logprobs" else ()
 
-    def with_default_strategy(self, api: str) -> Self:
-        """Returns these settings with the default `strategy` of a decision model's `api`."""
-        if "strategy" in self.model_fields_set or not _is_decision_api(api):
+    def with_default_strategy(self, *, is_decision_model: bool) -> Self:
+        """Returns these settings with the default `strategy` of a decision model, if it is one."""
+        if "strategy" in self.model_fields_set or not is_decision_model:
             return self
         return self.model_copy(update={"strategy": "groupwise"})
 
@@ -167,7 +162,7 @@ class LlmSettings(ReadingSettings):
     def build_ranker(self, context: BuildContext) -> Ranker:
         client = context.get_client(self.backend, "grade")
         api, is_feed = client.connection.settings.api, context.dataset.has_history_queries
-        settings = self.with_default_strategy(api)
+        settings = self.with_default_strategy(is_decision_model=client.connection.is_decision_model)
         if client.connection.is_decision_model and not self.rubric:
             rubric = _FEED_RUBRIC if is_feed else _SEARCH_RUBRIC
             settings = settings.model_copy(update={"rubric": rubric})
@@ -180,8 +175,7 @@ class LlmSettings(ReadingSettings):
         """These settings have the defaults of the backend and the dataset."""
         base_directory, seed = context.base_directory, context.seed
         self._validate_backend(client.connection)
-        api = client.connection.settings.api
-        is_embedded = api == "embedded"
+        is_embedded = client.connection.settings.api == "embedded"
         parameters = self._resolve_parameters(is_embedded)
         id_scheme = self._resolve_id_scheme(is_embedded, parameters.window)
         saved = context.saved_prompts.get(context.name)
@@ -205,7 +199,7 @@ class LlmSettings(ReadingSettings):
             self.on_invalid,
             self.fallback,
             self.rubric,
-            PROVIDERS[api].routes["grade"].token_limits if _is_decision_api(api) else None,
+            client.connection.token_limits,
             gives_scores=self.strategy in _GRADING_STRATEGIES or self.strategy not in STRATEGIES,
         )
 
@@ -217,7 +211,7 @@ class LlmSettings(ReadingSettings):
             raise InputError("api 'embedded' writes no text, which strategy 'groupwise' needs")
         if not self.rubric:
             return
-        if api in (*PROVIDERS, "embedded") and not connection.is_decision_model:
+        if not connection.accepts_rubric:
             raise InputError(f"rubric applies to decision models, and api '{api}' has none")
         if self.strategy not in _GRADING_STRATEGIES:
             raise InputError(
