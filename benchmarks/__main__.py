@@ -16,6 +16,7 @@ PARTS = (
     "claims",
     "findings",
     "scale",
+    "shadow_log",
     "first_stage",
     "clicks",
     "feeds",

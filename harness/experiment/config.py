@@ -282,8 +282,8 @@ class Experiment(Settings):
             return self
         if not self.judge:
             raise ValueError("query_generation needs a [judge], since its queries have no qrels")
-        if self.dataset.is_feed:
-            raise ValueError("query_generation cannot be combined with a feed")
+        if self.dataset.is_feed or self.dataset.shadow_log:
+            raise ValueError("query_generation cannot be combined with a feed or a shadow_log")
         if self.dataset.queries is not None or self.dataset.qrels or self.dataset.more_qrels:
             raise ValueError(
                 "query_generation replaces dataset.queries, qrels and more_qrels, so remove those. "

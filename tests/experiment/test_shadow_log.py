@@ -199,6 +199,7 @@ def test_plain_texts_are_not_matched_by_their_indices():
         ({"baseline": ["x"], "order": ["x"]}, "", "such as 'x', are not in"),
         ({}, '[candidates]\nretriever = "bm25"', "is the first stage"),
         ({}, '[systems.shadow]\nkind = "bm25"', "Use another name"),
+        ({}, "[judge]\n[query_generation]\nqueries = 5", "cannot be combined"),
     ],
 )
 def test_bad_input_is_refused(overrides, tables, message):
