@@ -16,7 +16,6 @@ PARTS = (
     "claims",
     "findings",
     "scale",
-    "shadow_log",
     "first_stage",
     "clicks",
     "feeds",

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.data import write_dataset, write_experiment
 from benchmarks.process import HARNESS_COMMAND, ResultRow, measure_process
 from benchmarks.server import start_server
+from benchmarks.shadow_log import measure_shadow_log
 
 
 def run_benchmark(quick: bool) -> list[ResultRow]:
@@ -31,4 +32,5 @@ def run_benchmark(quick: bool) -> list[ResultRow]:
             "8x faster",
             f"{large.wall_s / replayed.wall_s:.1f}x ({replayed.wall_s:.1f} s)",
         ),
+        *measure_shadow_log(quick),
     ]

@@ -15,7 +15,7 @@ backends.judge.api = "simulated"
 _DOCUMENT_COUNT = 2000
 
 
-def run_benchmark(quick: bool) -> list[ResultRow]:
+def measure_shadow_log(quick: bool) -> list[ResultRow]:
     line_count, rng = 10 if quick else 1_000_000, random.Random(0)
     with TemporaryDirectory() as temporary_directory:
         directory = Path(temporary_directory)
