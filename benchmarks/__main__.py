@@ -6,6 +6,7 @@ import importlib
 PARTS = (
     "calls",
     "serving",
+    "service",
     "decision",
     "labels",
     "strategies",

@@ -5,6 +5,7 @@ No error message quotes the request, since clients log the errors that they get.
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ _NESTING_MESSAGE = f"the body's nesting is past the limit of {MAX_NESTING_DEPTH}
 _MAX_SCORE = 1e38
 _RELATIVE_SCORE_STEP = 2**-22
 _MIN_QUOTE_LENGTH = 40  # a message quotes a whole value, or at least this many of its characters
+_QUOTED_TAIL = re.compile(r"(?s), got '.*|(?<=list): .*")  # it can be a part of a serialized value
 
 type Json = dict[str, Any]
 
@@ -41,7 +43,7 @@ class RerankRequest:
             for index, score in zip(indices, scores, strict=True)
         ][: self.body.get("top_n")]
         for result in results if self.body.get("return_documents") else ():
-            result["document"] = {"text": as_text(self.records[result["index"]].get("text"))}
+            result["document"] = {"text": self.records[result["index"]].get("text") or ""}
         token_count = sum(call.usage.input + call.usage.output for call in ranking.calls)
         return {
             "id": request_id,
@@ -53,6 +55,7 @@ class RerankRequest:
 
     def redact_message(self, message: str) -> str:
         """Removes the request's values from a reader's message, which was written for files."""
+        message = _QUOTED_TAIL.sub("", message)
         for values in _iter_levels(self.body):
             for text in (value.strip() for value in values if type(value) is str):
                 if len(text) > 3 and text[:_MIN_QUOTE_LENGTH] in message:
@@ -129,9 +132,9 @@ def _iter_levels(root: object) -> Iterator[list[Any]]:
 def _create_record(index: int, document: object) -> Json:
     if isinstance(document, str):
         return {"text": document}
-    if isinstance(document, dict):
+    if isinstance(document, dict) and isinstance(document.get("text"), str | None):
         return document
-    raise InputError(f"documents[{index}] must be a string, or an object with text")
+    raise InputError(f"documents[{index}] must be a string, or an object whose text is a string")
 
 
 def _assign_ids(given_ids: Sequence[Any], requires_ids: bool) -> list[str | int]:

@@ -99,8 +99,13 @@ class SnippetReader:
         corpus = Corpus(table, settings.build_rules(), text_fields, settings.parent_field)
         corpus.is_partial, corpus.requires_parents = bool(text_fields), False
         corpus.load_documents()
-        if not any(corpus.texts.values()) and corpus.texts:
-            corpus.check_text_fields(corpus.seen_keys, table.name)
+        if text_fields and corpus.texts and not any(corpus.texts.values()):
+            seen_keys = corpus.seen_keys
+            if "text" in seen_keys and seen_keys.isdisjoint(map(normalize_field_name, text_fields)):
+                # The caller has joined the text fields, as for plain snippets.
+                corpus.texts = {d: as_text(corpus.fields[d].get("text")) for d in corpus.texts}
+            else:
+                corpus.check_text_fields(seen_keys, table.name)
         try:
             scope = corpus.rules.parse_scope([("tenant", tenant), ("groups", groups)])
         except ValueError as error:

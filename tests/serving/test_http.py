@@ -174,11 +174,25 @@ def test_ineligible_documents_are_absent(start_service):
 
 
 @requires_extra
+def test_text_replaces_the_datasets_text_fields(start_service):
+    write_data(queries=2, depth=8)
+    corpus = Path("corpus.jsonl")
+    corpus.write_text(corpus.read_text().replace('"text":', '"summary":'))
+    dataset = {"path": ".", "text_fields": ["summary"]}
+    harness.run({"dataset": dataset, "systems": {"bm25": {"kind": "bm25"}}}, "out")
+    client = start_service("bm25", Path("out"), deadline_ms=30_000)
+    for key in ("summary", "text"):
+        documents = [{key: text, "tenant": "a"} for text in ("other", "grade")]
+        assert get_indices(post_request(client, documents, "grade", tenant="a")) == [1, 0]
+
+
+@requires_extra
 def test_bad_request_names_its_cause_and_quotes_nothing(start_service, capfd, caplog):
     def encode_body(**fields):
         return json.dumps({"query": SECRET, "documents": [SECRET]} | fields).encode()
 
     client, record = start_service(), {"id": SECRET, "text": SECRET}
+    serialized = json.dumps({"permitted": f"x{SECRET}"})
     for content, status, cause in [
         (b"", 400, "not valid JSON"),
         (encode_body()[:-3], 400, "not valid JSON"),
@@ -196,6 +210,8 @@ def test_bad_request_names_its_cause_and_quotes_nothing(start_service, capfd, ca
         (encode_body(documents=[record | {"permitted": [SECRET * 9]}]), 400, "'permitted' must"),
         (encode_body(documents=[record | {"groups": f"[{SECRET}"}]), 400, "'groups' is not"),
         (encode_body(documents=[record | {"metadata": "{" + SECRET}]), 400, "'metadata'"),
+        (encode_body(documents=[{"text": "", "metadata": serialized}]), 400, "'permitted' must"),
+        (encode_body(documents=[{"text": record}]), 400, "text is a string"),
         (encode_body(documents=[record | {"is_private": True}]), 400, "is_private"),
         (encode_body(documents=[""] * 1001), 400, "limit of 1,000"),
         (encode_body(top_n=0), 400, "top_n"),
