@@ -13,7 +13,8 @@ import pandas as pd
 import harness
 from benchmarks.process import ResultRow
 from harness.analysis.diagnosis import Finding, slice_queries, summarize_slices
-from harness.analysis.findings import list_findings, measure_length_bias
+from harness.analysis.findings import list_findings
+from harness.analysis.length_bias import measure_length_bias
 from harness.analysis.records import QueryRecord, Run, SystemQueryRecord
 from harness.rankers.ranking import Ranking
 from harness.rankers.settings import CANDIDATES
@@ -163,14 +164,13 @@ def run_recorded_rerankers(data_directory: Path, name: str) -> Result:
 
 
 def run_benchmark(quick: bool) -> Iterator[ResultRow]:
-    trial_count, sizes = (2, (50,)) if quick else (300, (50, 200))
-    for scenarios, measure, title, target in (
-        (UNBIASED, measure_false_rate, "Simulated runs with a false finding", "at most 5%"),
-        (BIASED, measure_power, "Simulated runs with the true finding", ""),
+    for scenarios, measure, trial_count, title, target in (
+        (UNBIASED, measure_false_rate, 100, "Simulated runs with a false finding", "at most 5%"),
+        (BIASED, measure_power, 20, "Simulated runs with the true finding", ""),
     ):
         for label, scenario in scenarios.items():
-            rates = (f"{measure(scenario, n, trial_count):.1%} of {n} queries" for n in sizes)
-            yield f"{title}: {label}", target, "; ".join(rates)
+            rate = measure(scenario, 100, 2 if quick else trial_count)
+            yield f"{title}: {label}", target, f"{rate:.0%}"
     run = simulate_run(Scenario(), 100 if quick else 1000, np.random.default_rng(0))
     start_time = time.process_time()
     compute_findings(run)

@@ -267,7 +267,7 @@ def summarize_system(name: str, run: Run, *, has_grades: bool) -> SystemSummary:
 
 def add_diagnostics(system: SystemSummary, name: str, run: Run, *, has_grades: bool) -> None:
     """Sets the fields that explain the quality of `system`. They are slow, and decide nothing."""
-    from harness.analysis.findings import measure_length_bias  # numpy, which `show` does not load
+    from harness.analysis.length_bias import measure_length_bias  # `show` loads no numpy
 
     is_scored = has_grades and not system.unfinished_queries
     run = run.select_queries(name) if is_scored else replace(run, records=[])
