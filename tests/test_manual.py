@@ -26,6 +26,7 @@ TESTED_ELSEWHERE = {
     "cheaper-and-faster": {"sh", "toml", "python"},  # tests/results/test_export.py
     "testing": {"python"},  # tests/testing/test_docs.py
     "click-logs": {"sh", "toml", "python"},  # tests/clicks/test_command.py
+    "real-traffic": {"sh", "toml"},  # tests/experiment/test_shadow_log.py
     "labels": {"sh", "toml"},  # tests/labeling/test_guide.py
 }
 REQUIRED_MODULES = {"online": "sklearn"}  # by page

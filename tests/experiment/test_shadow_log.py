@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,19 @@ def test_logged_traffic_is_judged_without_a_reranker_call(mock_llm):
     grown = run_log(backends={"judge": backend}, judge={})
     assert get_orders(grown, "shadow") == get_orders(result, "shadow")
     assert (len(mock_llm.calls), grown.summary["dataset"]["unusable_log_lines"]) == (202, 1)
+
+
+def test_guide_ends_in_a_provisional_decision(mock_llm):
+    guide = (Path(__file__).parents[2] / "docs/guides/real-traffic.md").read_text("utf-8")
+    experiment, commands = map(textwrap.dedent, re.findall(r"```\w+\n(.*?)```", guide, re.S))
+    Path("traffic.toml").write_text(experiment.replace("http://127.0.0.1:8080", mock_llm.url))
+    write_log([create_request(q) for q in range(30)], 30)
+    mock_llm.judge = perfect_judge(get_grade)
+    for command in commands.strip().splitlines():
+        assert run_cli(*command.split()[1:]).status == 0
+    decision = json.loads(Path("traffic/summary.json").read_text())["decision"]
+    assert (decision["system"], decision["provisional"]) == ("shadow", True)
+    assert "text q0d3 grade 2" in Path("traffic/audit.csv").read_text()
 
 
 def test_both_orders_come_from_one_request_whatever_its_position_or_outcome():
