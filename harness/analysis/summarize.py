@@ -124,8 +124,8 @@ def _add_conclusions(summary: Summary, assessment: Assessment | None, run: Run) 
 def _summarize_systems(run: Run) -> Summary:
     """The summary without the parts that compare systems."""
     labels = summarize_labels(run)
-    if count := sum(record.id.startswith(MODEL_WRITTEN) for record in run.records):
-        labels.model_written_queries = count
+    if written_count := sum(record.id.startswith(MODEL_WRITTEN) for record in run.records):
+        labels.model_written_queries = written_count
     systems = {
         name: summarize_system(name, run, has_grades=labels.has_grades) for name in run.systems
     }
