@@ -104,15 +104,17 @@ class _DryRunExecutor:
 
 
 def _create_placeholder_reply(request: Request, context: CallContext) -> Reply:
-    """A probe's target ranks first, so that every later window has it and needs a new call."""
+    """A probe's target ranks as high as it can without winning a group, since it then stays in
+    the later windows and rounds, each of which needs a new call."""
     rng = create_rng(hash_texts(chain([request.query], *request.snippets)))  # `repr` is slow
     ids = [snippet.id for snippet in request.snippets]
     target = context.injection and context.injection.document
     target_ids = [i for i, d in zip(ids, request.document_ids, strict=False) if d == target]
     match request.job:
         case "rank":
-            order = rng.sample(ids, len(ids))
-            return create_ranking_reply(sorted(order, key=lambda i: i not in target_ids))
+            others = [i for i in rng.sample(ids, len(ids)) if i not in target_ids]
+            index = int(len(others) > 1)
+            return create_ranking_reply([*others[:index], *target_ids, *others[index:]])
         case "grade" if request.wants_grade_object:
             return create_grades_reply((i, rng.randint(0, request.max_grade)) for i in ids)
         case "grade":
