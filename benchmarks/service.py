@@ -53,7 +53,7 @@ def run_benchmark(quick: bool) -> list[ResultRow]:
         result = _create_result(Path(name), model_url)
         start_service = partial(_start_service, result)
         return [
-            _measure_cpu(result, 3 if quick else 7),
+            _measure_cpu(result, 3 if quick else 5),
             _measure_latency(start_service, 2 if quick else 5),
             _measure_memory(start_service, 5000 if quick else 100_000),
             _measure_shutdown(start_service, Path(name, "shadow.jsonl")),

@@ -171,7 +171,7 @@ def create_stable_ids(documents: Sequence[str]) -> dict[str, str]:
     return {document: label for label, document in document_by_label.items()}
 
 
-@lru_cache(maxsize=2**17)
+@lru_cache(maxsize=2**14)  # about 4 MB, which a service with ever new ids soon fills
 def _hash_document_id(document: str, length: int) -> str:
     digest = hashlib.shake_128(document.encode()).digest(length)
     return "".join([_CONSONANTS[byte % len(_CONSONANTS)] for byte in digest])
