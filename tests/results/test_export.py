@@ -200,6 +200,13 @@ def test_chunks_and_unanswerable_queries_are_exported():
     assert list(map(list_ids, read_lines())) == expected_ids
 
 
+def test_query_log_without_judgments_is_exported():
+    Path("log.txt").write_text("text grade\ngrade text q0d1\n")
+    dataset = {"corpus": "corpus.jsonl", "queries": "log.txt"}
+    run_systems({"teacher": create_system()}, dataset=dataset, candidates={"depth": 3})
+    assert harness.export("out", "teacher", OUT).document_count == 6
+
+
 def test_data_from_python_is_exported_only_from_the_result_in_memory():
     dataset = {"path": ".", "corpus": read_lines("corpus.jsonl")}
     result = run_systems({"teacher": create_system()}, dataset=dataset)
