@@ -101,14 +101,14 @@ class SortedRun:
     def find_ranks(self, codes: NDArray[np.intp], documents: Sequence[str]) -> NDArray[np.intp]:
         """Returns the 1-based rank of each distinct pair of a query's code and a document, or 0
         if the run lacks the pair."""
-        encoded = pa.array(documents, self._documents.type).dictionary_encode()
-        is_judged = pc.is_in(self._documents, encoded.dictionary)
-        rows = pc.indices_nonzero(is_judged).to_numpy().astype(np.intp)
-        document_codes = pc.index_in(self._documents.filter(is_judged), encoded.dictionary)
-        base = np.intp(len(encoded.dictionary))
+        values, base = pa.array(documents, self._documents.type), np.intp(len(documents))
+        # A document's code is its first index in `values`. One call builds the hash table once.
+        found = pc.index_in(pa.chunked_array([values, *self._documents.chunks]), values)
+        rows = pc.indices_nonzero(found[base:].is_valid()).to_numpy().astype(np.intp)
+        document_codes = found.drop_null().to_numpy()
         pair_indices = pc.index_in(
-            self._codes[rows] * base + document_codes.to_numpy(),
-            pa.array(codes * base + encoded.indices.to_numpy()),
+            self._codes[rows] * base + document_codes[base:],
+            pa.array(codes * base + document_codes[:base]),
         )
         rows = rows[np.asarray(pair_indices.is_valid())]
         is_found = np.zeros(len(self._rows), bool)
@@ -175,21 +175,21 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
     queries: dict[str, int] = {}
     order_columns: set[str] = set()
 
-    def compact_frame(frame: pd.DataFrame) -> tuple[Any, Any, Any, Any]:
+    def compact_frame(frame: pd.DataFrame) -> tuple[Any, Any, Any, Any, Any]:
         order_columns.add(order_column := "score" if "score" in frame else "rank")
         if order_column not in frame or len(order_columns) > 1:
             raise LineError(frame.index[0], "a ranking needs a score or a rank in every row")
         order_cells = frame[order_column]
         # TREC has no digit grouping, so its cells are parsed without waiting for the whole column.
         if "q0" in table.columns.implied_names:
-            order_cells = pd.Series(read_numbers(order_cells), frame.index, copy=False)
+            order_cells = pd.Series(read_numbers(order_cells), frame.index, "double[pyarrow]")
         # Consecutive rows mostly have the same query, which is then hashed once.
         query_runs = pc.run_end_encode(_read_id_array(frame, "query_id").combine_chunks())
         encoded = query_runs.values.dictionary_encode()
         global_codes = [queries.setdefault(q, len(queries)) for q in encoded.dictionary.to_pylist()]
-        run_codes = np.array(global_codes, np.int32)[encoded.indices.to_numpy()]
         return (
-            run_codes.repeat(np.diff(query_runs.run_ends, prepend=0)),
+            np.array(global_codes, np.int32)[encoded.indices.to_numpy()],
+            np.diff(query_runs.run_ends, prepend=np.int32(0)),
             _read_id_array(frame, "document_id").chunks,
             order_cells,
             _parse_ranks(frame),
@@ -197,14 +197,15 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
 
     # One frame is compacted while the next is read: both mostly release the GIL.
     with table.translate_errors(), ThreadPoolExecutor(1) as executor:
-        codes, chunks, cells, ranks = zip(
+        run_codes, run_lengths, chunks, cells, ranks = zip(
             *executor.map(compact_frame, table.iter_frames()), strict=True
         )
         order_column = pd.concat(cells)
         values = read_numbers(order_column, is_localized=table.is_localized)
     documents = pa.chunked_array(list(chain.from_iterable(chunks)))
     scores, lines = values if "score" in order_columns else -values, order_column.index
-    return list(queries), np.concatenate(codes), documents, scores, np.concatenate(ranks), lines
+    codes = np.concatenate(run_codes).repeat(np.concatenate(run_lengths))
+    return list(queries), codes, documents, scores, np.concatenate(ranks), lines
 
 
 def _read_id_array(frame: pd.DataFrame, column: str) -> Any:
