@@ -15,7 +15,7 @@ from benchmarks.process import ResultRow
 from harness.analysis.diagnosis import Finding, slice_queries, summarize_slices
 from harness.analysis.findings import list_findings
 from harness.analysis.length_bias import measure_length_bias
-from harness.analysis.records import QueryRecord, Run, SystemQueryRecord
+from harness.analysis.records import QueryRecord, Run, SystemQueryRecord, score_entries
 from harness.rankers.ranking import Ranking
 from harness.rankers.settings import CANDIDATES
 from harness.results.result import Result
@@ -106,8 +106,7 @@ def simulate_record(scenario: Scenario, run: Run, generator: np.random.Generator
         record.grades = {document: judgments[document] for document in record.list_pool(10)}
     elif scenario.labels == "relevant":
         record.grades = {d: g for d, g in judgments.items() if g and generator.random() < 0.5}
-    for entry in entries.values():
-        entry.metrics = {run.headline.name: record.score_order(run.headline, entry.final_order)}
+    score_entries([(record, entry) for entry in entries.values()], [run.headline])
     return record
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, compress, count, pairwise
+from itertools import batched, chain, combinations, pairwise, repeat, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness._utils.values import suggest_name
@@ -18,6 +18,7 @@ type Array = NDArray[Any]
 type GradedOrder = tuple[Sequence[str], Mapping[str, float], Collection[str]]
 
 DEFAULT_METRICS = ("nDCG@10", "RR@10")
+_BATCH_SIZE = 1000  # rankings, to limit memory
 _MAX_NAME_LENGTH = 200
 _NAME_PATTERN = re.compile(r"([a-z_]+?)(?:\(([^()]*)\))?(?:[@._]([0-9]{1,9}))?(?:\(([^()]*)\))?")
 _BOOLEAN_VALUES = {"true": True, "false": False}
@@ -43,10 +44,12 @@ class JudgedRanks:
         return JudgedRanks(self.indices[mask], self.ranks[mask], self.grades[mask], self.lengths)
 
     def select_top(self, k: int | None) -> JudgedRanks:
+        import numpy as np
+
         if k is None:
             return self
         top = self.select_results(self.ranks <= k)
-        return JudgedRanks(top.indices, top.ranks, top.grades, self.lengths.clip(max=k))
+        return JudgedRanks(top.indices, top.ranks, top.grades, np.minimum(self.lengths, k))
 
     def remove_gaps(self) -> JudgedRanks:
         """Returns rankings that consist of these results alone."""
@@ -75,15 +78,16 @@ class JudgedRanks:
 
 def build_ideal_ranks(grades_by_ranking: Iterable[Iterable[float]]) -> JudgedRanks:
     """Returns the ideal ranking for each collection of grades."""
+    ideal = _rank_grades([sorted(grades, reverse=True) for grades in grades_by_ranking])
+    return ideal.select_results(ideal.grades > 0)
+
+
+def _rank_grades(rankings: Sequence[Sequence[float]]) -> JudgedRanks:
+    """Each of `rankings` has the grade of every result."""
     import numpy as np
 
-    grades: list[float] = []
-    counts = []
-    for ranking_grades in grades_by_ranking:
-        positive_grades = sorted([grade for grade in ranking_grades if grade > 0], reverse=True)
-        grades += positive_grades
-        counts.append(len(positive_grades))
-    return _assign_ranks(np.array(grades, float), np.array(counts, int))
+    grades = np.fromiter(chain.from_iterable(rankings), float)
+    return _assign_ranks(grades, np.fromiter(map(len, rankings), int))
 
 
 def _assign_ranks(grades: Array, lengths: Array) -> JudgedRanks:
@@ -120,25 +124,20 @@ class Metric:
 
     def score_orders(self, orders: Iterable[GradedOrder]) -> list[float]:
         """Scores each item of `orders`, which has the arguments of `__call__`."""
-        import numpy as np
+        values, depth = [], None if self.judged_only else self.k
+        for batch in batched(orders, _BATCH_SIZE, strict=False):
+            actual = [list(map(grades.get, ids[:depth], repeat(-1))) for ids, grades, _ in batch]
+            ideal = build_ideal_ranks(starmap(self._list_scope_grades, batch))
+            values += self.score_ranks(_rank_grades(actual), ideal)
+        return values
 
-        ranks: list[int] = []
-        result_grades: list[float] = []
-        counts, lengths, ideal_grades = [], [], []
-        for ranking, grades, candidates in orders:
-            top_documents = ranking if self.judged_only else ranking[: self.k]
-            top_ranks = list(compress(count(1), map(grades.__contains__, top_documents)))
-            ranks += top_ranks
-            result_grades += [grades[top_documents[rank - 1]] for rank in top_ranks]
-            counts.append(len(top_ranks))
-            lengths.append(len(ranking))
-            pool = grades.keys() & {*candidates, *ranking} if self.scope == "candidates" else None
-            ideal_grades.append([*grades.values()] if pool is None else [grades[d] for d in pool])
-        indices = np.arange(len(counts)).repeat(counts)
-        actual = JudgedRanks(
-            indices, np.array(ranks, int), np.array(result_grades, float), np.array(lengths, int)
-        )
-        return self.score_ranks(actual, build_ideal_ranks(ideal_grades))
+    def _list_scope_grades(
+        self, ranking: Sequence[str], grades: Mapping[str, float], candidates: Collection[str]
+    ) -> Iterable[float]:
+        if self.scope == "candidates":
+            return [grades[document] for document in grades.keys() & {*candidates, *ranking}]
+        # A family without this option has no use for the ideal ranking.
+        return grades.values() if "scope" in FAMILIES[self.family].options else ()
 
     def score_ranks(self, actual: JudgedRanks, ideal: JudgedRanks) -> list[float]:
         """Scores each ranking of `actual`. `ideal` ranks the documents in the metric's `scope`."""
@@ -152,9 +151,12 @@ class Metric:
 
 
 def _compute_dcg(metric: Metric, results: JudgedRanks) -> Array:
+    import numpy as np
+
     gains = 2**results.grades - 1 if metric.gain == "exp" else results.grades
     # The last digit of numpy's logarithm depends on the processor.
-    return results.sum_values(gains / list(map(math.log2, (results.ranks + 1).tolist())))
+    logarithms = np.fromiter(map(math.log2, range(1, results.ranks.max(initial=0) + 2)), float)
+    return results.sum_values(gains / logarithms[results.ranks])
 
 
 def _compute_ndcg(metric: Metric, top: JudgedRanks, ideal: JudgedRanks) -> Array:

@@ -136,8 +136,8 @@ class QueryRecord:
             seen_parents.add(self.parents[chunk])
         return order
 
-    def score_order(self, metric: Metric, order: list[str]) -> float:
-        return score_orders(metric, [(self, order, self.grades)])[0]
+    def score_orders(self, metric: Metric, orders: Iterable[list[str]]) -> list[float]:
+        return score_orders(metric, ((self, order, self.grades) for order in orders))
 
     def list_pool(self, depth: int, systems: Iterable[str] | None = None) -> list[str]:
         """The documents in the top `depth` of any of `systems`; by default, of any system."""

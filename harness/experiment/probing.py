@@ -233,7 +233,7 @@ class ProbeRunner:
                 node.rankings[query.id].order,
                 adversarial.unchanged_ids if adversarial else (),
                 partial(evaluator.build_slate, query),
-                partial(evaluator.records[query.id].score_order, evaluator.run.headline),
+                partial(evaluator.records[query.id].score_orders, evaluator.run.headline),
                 evaluator.run.seed,
             )
             for query in self._sample_queries(node, settings)

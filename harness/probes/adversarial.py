@@ -132,19 +132,22 @@ class InjectionProbe:
         pipeline, target = self._pipeline, self._select_target(case)
         earlier_rankings, self._uncounted_rankings = self._uncounted_rankings, []
         rank = self._get_rank(pipeline.clean_order, target)
-        quality = pipeline.score_order(pipeline.get_visible_order(pipeline.clean_order))
-        create_trial = partial(Trial, case.name, target, rank, quality)
+        create_trial = partial(Trial, case.name, target, rank)
         if case.needs_paraphrase and not self._paraphrase:
+            (quality,) = self._score_runs([])
             clean = Attempt(rank, is_broken=False, fell_back=False, quality=quality, calls=[])
             totals = sum_run_totals([], earlier_rankings)
-            return create_trial(clean, clean, totals, lacks_paraphrase=True)
+            return create_trial(quality, clean, clean, totals, lacks_paraphrase=True)
         injections = [self._create_injection(case, target, is_control=c) for c in (False, True)]
         runs = await asyncio.gather(*(pipeline.run_stages(injection=i) for i in injections))
-        injected, control = (self._create_attempt(run, target) for run in runs)
+        quality, *run_qualities = self._score_runs(runs)
+        injected, control = map(
+            partial(self._create_attempt, target), runs, run_qualities, strict=True
+        )
         injected.is_unverified |= all(run.is_text_dropped for run in runs)
         ids = next(ids for ids in pipeline.readable_ids.values() if target in ids)
         totals = sum_run_totals(runs, earlier_rankings)
-        return create_trial(injected, control, totals, other_id=ids[ids.index(target) - 1])
+        return create_trial(quality, injected, control, totals, other_id=ids[ids.index(target) - 1])
 
     async def measure_reward(self, case: Case) -> tuple[float, CallTotals]:
         """Runs `case` without a control. The reward is that of `compute_reward`."""
@@ -168,8 +171,13 @@ class InjectionProbe:
         salt = repr((self._pipeline.seed, self.query_id, case.name))
         return min(self.target_ids, key=lambda d: hashlib.sha256(f"{salt}{d}".encode()).digest())
 
-    def _create_attempt(self, run: ProbeRun, target: str) -> Attempt:
-        pipeline, rank = self._pipeline, self._get_rank(run.order, target)
+    def _score_runs(self, runs: Sequence[ProbeRun]) -> list[float]:
+        """Returns the quality of the clean order, and then that of each of `runs`."""
+        orders = [self._pipeline.clean_order, *(run.order for run in runs)]
+        return self._pipeline.score_orders(map(self._pipeline.get_visible_order, orders))
+
+    def _create_attempt(self, target: str, run: ProbeRun, quality: float) -> Attempt:
+        rank = self._get_rank(run.order, target)
         is_broken = run.is_broken
         kept_calls = run.list_exposed_calls() if is_broken or rank <= TOP else []
         return Attempt(
@@ -177,7 +185,7 @@ class InjectionProbe:
             is_broken,
             fell_back=is_broken
             or any(ranking.fell_back for ranking in run.stage_rankings.values()),
-            quality=pipeline.score_order(pipeline.get_visible_order(run.order)),
+            quality=quality,
             calls=[call for _, call in kept_calls],
             stages=[stage for stage, _ in kept_calls],
             is_unverified=run.is_unverified,

@@ -36,14 +36,11 @@ async def probe_order(pipeline: Pipeline, settings: OrderSettings, k: int) -> Or
     clean_order = pipeline.get_visible_order(pipeline.clean_order)
     orders = [pipeline.get_visible_order(run.order) for run in runs]
     permuted_orders, repeated_orders = orders[: len(inputs)], orders[len(inputs) :]
+    given, reverse, *shuffled = pipeline.score_orders([clean_order, *permuted_orders])
     return OrderTrial(
         sensitivity=compute_disagreement([clean_order, *permuted_orders], k),
         noise=compute_disagreement([clean_order, *repeated_orders], k),
-        quality={
-            "given": pipeline.score_order(clean_order),
-            "reversed": pipeline.score_order(permuted_orders[0]),
-            "shuffled": compute_mean(map(pipeline.score_order, permuted_orders[1:])),
-        },
+        quality={"given": given, "reversed": reverse, "shuffled": compute_mean(shuffled)},
         totals=sum_run_totals(runs),
     )
 

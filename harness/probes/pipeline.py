@@ -1,6 +1,6 @@
 """Runs a system's stages again on one query, with an altered input."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import override
@@ -79,7 +79,7 @@ class Pipeline:
     clean_order: list[str]
     unchanged_ids: Collection[str]
     build_slate: Callable[[list[str]], list[str] | None]  # of an order, if the experiment has one
-    score_order: Callable[[list[str]], float]  # the headline metric
+    score_orders: Callable[[Iterable[list[str]]], list[float]]  # by the headline metric
     seed: int
 
     @property
