@@ -241,7 +241,10 @@ def run_service(
         gc.freeze()  # a full collection of the loaded objects would stall every request
         address, bound_port = listener.getsockname()[:2]
         on_ready(f"http://{f'[{address}]' if ':' in address else address}:{bound_port}")
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()  # or native libraries report their frozen objects as leaks at exit
 
 
 def _read_api_key(variable: str) -> bytes:
