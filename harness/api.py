@@ -72,11 +72,11 @@ def run(
     datasets = DatasetResults(results)
     for result in datasets.values():  # each page was saved before the later datasets ran
         if result.directory and len(datasets) > 1:
-            save_report(result.directory, _render_page(result, datasets.comparison))
+            save_report(result.directory, _render_page(result, datasets))
     return datasets
 
 
-def _render_page(result: Result, datasets: ResultComparison | None = None) -> str:
+def _render_page(result: Result, datasets: DatasetResults | None = None) -> str:
     from harness.report.html import render_page  # matplotlib, which only a saved run needs
 
     return render_page(result, datasets)

@@ -59,6 +59,10 @@ def format_approximate(count: int) -> str:
     return f"{float(f'{count:.2g}'):,.0f}"
 
 
+def format_ratio(ratio: float) -> str:
+    return f"{float(f'{ratio:.2g}'):,g} times"
+
+
 def format_count(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
 

@@ -56,6 +56,10 @@ class Change(SummaryModel):
     current: Neutral
     """The value in this run, on the same queries."""
 
+    @property
+    def difference(self) -> float | None:
+        return None if self.earlier is None or self.current is None else self.current - self.earlier
+
 
 class SystemChange(SummaryModel):
     queries: Size

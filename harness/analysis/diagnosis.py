@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise, takewhile
 from typing import Annotated, Literal, NamedTuple
 
 from harness._utils.hashing import shuffle_by_id
-from harness.analysis.calls import summarize_calls
+from harness.analysis.calls import CallSummary, summarize_calls
+from harness.analysis.comparison import Change
 from harness.analysis.fields import (
     Direction,
     Gain,
@@ -25,7 +26,7 @@ from harness.analysis.records import (
     score_orders,
     select_run_records,
 )
-from harness.metrics import Metric
+from harness.metrics import Metric, compute_shared_fraction
 from harness.statistics.descriptive import compute_mean, compute_t_interval
 
 _DEPTHS = (1, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
@@ -132,32 +133,80 @@ class DepthStep(NamedTuple):
     delta: float
     ci95: Sequence[float] | None
     is_audited: bool
+    cost_per_1000_usd: Change  # from `start_name`, each system on its own queries
+    p95_ms: Change
 
 
-def compare_depth_steps(run: Run, names: Collection[str]) -> Iterator[DepthStep]:
+def compare_depth_steps(run: Run, systems: Mapping[str, CallSummary]) -> Iterator[DepthStep]:
     """Yields each step between consecutive depths of systems whose other settings are equal.
 
     Args:
         run: The run. Each step uses the queries that both of its systems ranked.
-        names: The systems that have quality figures.
+        systems: The systems that have quality figures, by name.
     """
     from harness.analysis.evidence import Evidence  # numpy, which `show` does not load
 
     evidence, groups = Evidence(run), dict[str, dict[int, str]]()
-    for name, table in run.tables.items():
-        if (input_name := run.systems[name].after) and name in names and input_name in names:
-            names_by_depth = groups.setdefault(str({**table, "depth": None}), {0: input_name})
-            names_by_depth.setdefault(run.get_depth(name), name)
+    for name in systems:
+        if (input_name := run.systems[name].after) and input_name in systems:
+            key = next(other for other in systems if run.differ_only_in_depth(name, other))
+            groups.setdefault(key, {0: input_name}).setdefault(run.get_depth(name), name)
     for names_by_depth in groups.values():
         for (start_depth, start_name), (depth, name) in pairwise(sorted(names_by_depth.items())):
             query_count = len(run.select_queries(name, start_name).records)
             difference = evidence.compare_systems(name, start_name)
             # The interval is Student's under every test, and a step has no p-value.
             gain = difference.run_test("t", alpha_share=run.get_alpha_share(query_count))
-            is_audited = difference.corrected is not None
+            start, end = systems[start_name], systems[name]
+            # A reranker's cost and latency exclude the first stage's.
+            is_included = start_depth or start_name in run.get_stages(name)
             yield DepthStep(
-                start_name, name, start_depth, depth, query_count, gain.delta, gain.ci95, is_audited
+                start_name,
+                name,
+                start_depth,
+                depth,
+                query_count,
+                gain.delta,
+                gain.ci95,
+                is_audited=difference.corrected is not None,
+                cost_per_1000_usd=Change(
+                    earlier=start.cost_per_1000_usd if is_included else 0,
+                    current=end.cost_per_1000_usd,
+                ),
+                p95_ms=Change(
+                    earlier=start.latency_ms.p95 if is_included else 0, current=end.latency_ms.p95
+                ),
             )
+
+
+def list_ceiling_gains(depths: Sequence[DepthSummary]) -> list[float | None]:
+    """The increase of the ceiling from each of `depths` to the next."""
+    return [Change(earlier=a.ceiling, current=b.ceiling).difference for a, b in pairwise(depths)]
+
+
+def find_frontier(points: Mapping[str, tuple[float, float]]) -> list[str]:
+    """The Pareto frontier by ascending cost: each system on it outscores all that cost no more.
+
+    Args:
+        points: Each system's cost and quality, by name.
+    """
+    frontier: list[str] = []
+    for name in sorted(points, key=lambda name: (points[name][0], -points[name][1])):
+        if not frontier or points[name][1] > points[frontier[-1]][1]:
+            frontier.append(name)
+    return frontier
+
+
+def compute_query_gain(name: str, record: QueryRecord, run: Run) -> float:
+    """The headline metric of the system `name` on one query, minus the baseline's."""
+    headline = run.headline.name
+    return record.entries[name].metrics[headline] - record.entries[run.baseline].metrics[headline]
+
+
+def compute_query_overlap(name: str, record: QueryRecord, run: Run) -> float:
+    """The share of the top k of the system `name` that the baseline's top k has too."""
+    order, baseline_order = (record.entries[n].final_order for n in (name, run.baseline))
+    return compute_shared_fraction(order, baseline_order, run.k)
 
 
 def summarize_depths(name: str, run: Run) -> list[DepthSummary]:
@@ -336,8 +385,7 @@ def list_worst_mistakes(name: str, run: Run, count: int) -> list[Mistake]:
     headline = run.headline.name
 
     def get_sort_key(record: QueryRecord) -> tuple[float, float]:
-        value = record.entries[name].metrics[headline]
-        return value - record.entries[run.baseline].metrics[headline], value
+        return compute_query_gain(name, record, run), record.entries[name].metrics[headline]
 
     records = sorted(select_run_records(run.records, name), key=get_sort_key)
     return list(islice(filter(None, (_find_mistake(name, r, run) for r in records)), count))

@@ -225,7 +225,7 @@ def list_settings(run: Run) -> dict[str, Any]:
         if prompt := run.systems[name].metadata.get("prompt"):
             table["prompt_sha256"] = hash_values(prompt["source"])[:12]
     dataset = run.dataset_table | {"corpus_sha256": run.hashes["corpus"][:12]}
-    gates = {str(number): gate for number, gate in enumerate(run.experiment["gates"], 1)}
+    gates = {str(number): gate for number, gate in enumerate(run.gate_tables, 1)}
     return run.experiment | {"dataset": dataset, "systems": systems, "gates": gates}
 
 

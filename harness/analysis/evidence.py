@@ -13,6 +13,7 @@ from functools import cache, partial
 import numpy as np
 
 from harness.analysis.comparison import BaselineOverlap, Comparison
+from harness.analysis.diagnosis import compute_query_overlap
 from harness.analysis.labels import select_audit_grades
 from harness.analysis.records import (
     QueryRecord,
@@ -23,7 +24,6 @@ from harness.analysis.records import (
 )
 from harness.analysis.unjudged import can_unjudged_reverse, have_different_outcomes, subtract_scores
 from harness.data.qrels import MAX_GRADE, Qrels, collapse_grades
-from harness.metrics import compute_shared_fraction
 from harness.statistics.descriptive import ALPHA, compute_mean
 from harness.statistics.paired import (
     Difference,
@@ -115,7 +115,7 @@ def measure_overlap(name: str, run: Run) -> BaselineOverlap:
         for record in records
     ]
     return BaselineOverlap(
-        shared=compute_mean(compute_shared_fraction(a, b, k) for a, b in pairs),
+        shared=compute_mean(compute_query_overlap(name, record, run) for record in records),
         changed_rate=compute_mean(a != b for a, b in pairs),
         first_changed_rate=compute_mean(a[:1] != b[:1] for a, b in pairs),
     )

@@ -3,15 +3,17 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from harness._utils.formatting import (
     format_count,
     format_duration,
     format_number,
     format_percent,
+    format_ratio,
     format_usd,
 )
+from harness.analysis.comparison import Change
 from harness.analysis.generation import iter_generation_notes
 from harness.analysis.labels import AgreementSummary, AuditSummary, JudgeSummary
 from harness.analysis.records import Run
@@ -28,6 +30,11 @@ UNOBSERVED_NOTE = (
     "An item without an interaction is unobserved, not disliked. It scores 0, so these metrics "
     "favor systems that resemble the one that produced the log."
 )
+NOTABLE_RATIO = 2  # between two costs or two latencies
+_BUNDLED_DATA = {
+    "portal": "its documents and queries are model-written, and its judgments model-labelled",
+    "feed": "its items are model-written, and its users simulated",
+}
 _MAX_SETTINGS, _MAX_SETTING_LENGTH = 10, 60  # summary.json has all of them, whole
 _DATASET_NOTES = {
     "unjudged_queries": "Queries left out for having no judgments",
@@ -59,6 +66,7 @@ _FEED_NOTES = _DATASET_NOTES | {
 def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     """Yields the notes on the run, on each system and on the dataset, in that order."""
     yield from (f"Incomplete: {cause}." for cause in summary.causes)
+    yield from filter(None, [describe_bundled_data(run)])
     if summary.query_generation:
         yield from iter_generation_notes(summary.query_generation)
     elif count := summary.labels.model_written_queries:
@@ -88,6 +96,13 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
             f"{format_percent(writer.fallback_rate)} gave no usable paraphrase."
         )
     yield from _iter_dataset_notes(summary)
+
+
+def describe_bundled_data(run: Run) -> str:
+    """Says that no person made a bundled dataset. It is empty for any other data."""
+    table = run.dataset_table
+    origin = not table.get("qrels") and _BUNDLED_DATA.get(table.get("name") or "")
+    return f"Example data: {origin}. Do not choose a model by it." if origin else ""
 
 
 def _iter_untested_notes(name: str, system: SystemSummary, run: Run) -> Iterator[str]:
@@ -317,18 +332,27 @@ def describe_agreement(agreement: AgreementSummary) -> str:
     )
 
 
+def describe_scale_mismatch(summary: Summary) -> str:
+    """States that people's grades exceed the judge's scale. It is empty if they do not."""
+    labels = summary.labels
+    grades = [cell.human for cell in labels.agreement.confusion] if labels.agreement else []
+    grades += [] if labels.is_pooled else [summary.max_grade]
+    max_grade = max(filter(None, grades), default=0)
+    if not labels.judge or max_grade <= labels.judge.scale[-1]:
+        return ""
+    return (
+        f"People's grades reach {max_grade:g} and the judge's only {labels.judge.scale[-1]:g}, "
+        "which lowers their agreement. Set judge.scale."
+    )
+
+
 def _iter_judge_notes(judge: JudgeSummary, summary: Summary, has_cutoff: bool) -> Iterator[str]:
     labels = summary.labels
     cost = "an unknown cost" if judge.cost_usd is None else format_usd(judge.cost_usd)
     calls = f"{format_count(judge.calls, 'call')}, at {cost}, which is in no system's cost"
     if labels.agreement and not labels.is_pooled:
         yield f"The judge's agreement was measured in {calls}."
-    human_grades = [c.human or 0 for c in labels.agreement.confusion] if labels.agreement else []
-    if (max_grade := max(human_grades, default=0)) > judge.scale[-1]:
-        yield (
-            f"People's grades reach {max_grade:g} and the judge's only {judge.scale[-1]:g}, which "
-            "lowers their agreement. Set judge.scale."
-        )
+    yield from filter(None, [describe_scale_mismatch(summary)])
     if not labels.is_pooled:
         if summary.complete:
             yield (
@@ -404,6 +428,33 @@ def describe_earlier_run(summary: Summary) -> list[str]:
     if remainder := len(earlier.changed_settings) - len(changes):
         changes.append(f"and {remainder:,} more")
     return [*sentences, f"Changed settings: {'; '.join(changes) or 'none'}."]
+
+
+def describe_system_changes(summary: Summary) -> dict[str, str]:
+    """A sentence for each system whose quality, cost or latency differs from the earlier run's."""
+    sentences = {}
+    for name, system in summary.earlier_run.systems.items() if summary.earlier_run else ():
+        figures = (
+            (summary.headline, system.quality, format_number),
+            ("cost per 1,000 queries", system.cost_per_1000_usd, format_usd),
+            ("p95 latency", system.p95_ms, format_duration),
+        )
+        if clauses := [clause for figure in figures if (clause := _describe_change(*figure))]:
+            sample = _format_query_count(system.queries)
+            sentences[name] = f"{summary.get_label(name)}, on {sample}: {'; '.join(clauses)}."
+    return sentences
+
+
+def _describe_change(
+    quantity: str, change: Change, format_value: Callable[[float | None], str]
+) -> str:
+    earlier, current = format_value(change.earlier), format_value(change.current)
+    text = f"{quantity} from {earlier} to {current}" * (earlier != current)
+    if text and change.earlier and change.current:
+        ratio = change.current / change.earlier
+        if (factor := max(ratio, 1 / ratio)) >= NOTABLE_RATIO:
+            text += f" ({format_ratio(factor)} {'higher' if ratio > 1 else 'lower'})"
+    return text
 
 
 def _format_setting(value: object) -> str:

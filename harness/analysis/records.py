@@ -286,6 +286,10 @@ class Run:
         return cast(SettingsTable, self.experiment["dataset"])
 
     @property
+    def gate_tables(self) -> list[SettingsTable]:
+        return cast(list[SettingsTable], self.experiment["gates"])
+
+    @property
     def backend_tables(self) -> dict[str, SettingsTable]:
         return cast(dict[str, SettingsTable], self.experiment["backends"])
 
@@ -351,6 +355,11 @@ class Run:
         """The number of documents that the system `name` ranks, at most `candidates.depth`."""
         max_depth: int = self.tables[CANDIDATES]["depth"]
         return min(max_depth, self.systems[name].depth or max_depth)
+
+    def differ_only_in_depth(self, first: str, second: str) -> bool:
+        """Whether the two systems have equal settings, apart from `depth`."""
+        tables = self.tables
+        return tables[first] | {"depth": None} == tables[second] | {"depth": None}
 
     def select_queries(self, *names: str) -> Run:
         """Returns the run on the queries that all the systems `names` have. A system has every

@@ -61,6 +61,10 @@ class RoutingPoint(SummaryModel):
     ci95: GainInterval
     """The 95% interval of `value` minus `random_value`."""
 
+    @property
+    def advantage(self) -> float:
+        return self.value - self.random_value
+
 
 class ServingSummary(SummaryModel):
     deadline_ms: Neutral

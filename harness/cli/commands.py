@@ -150,14 +150,14 @@ def render_report(directory: Path, baseline: str | None) -> ExitStatus:
     results = {path: api.load(path) for path in members or [directory]}
     if baseline:
         results = {path: result.with_baseline(baseline) for path, result in results.items()}
-    comparison = None
+    datasets = None
     if members:
-        comparison = DatasetResults({p.name: result for p, result in results.items()}).comparison
-        print_message(format_collection_markdown(comparison))
+        datasets = DatasetResults({path.name: result for path, result in results.items()})
+        print_message(format_collection_markdown(datasets.comparison))
     else:
         print_message(format_markdown(results[directory].typed_summary))
     for path, result in results.items():
-        save_report(path, render_page(result, comparison))
+        save_report(path, render_page(result, datasets))
     return ExitStatus.SUCCESS
 
 

@@ -4,7 +4,7 @@ A builder's `is_detailed` adds the columns and notes that only the page shows.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from harness._utils.formatting import (
@@ -40,6 +40,7 @@ _RATE_UNITS = {
     "adversarial.fallback_rate": " of calls",
     "fallback_query_rate": " of queries",
 }
+_BOUND_PHRASES = {"min": "at least", "max": "at most", "max_drop": "a drop of at most"}
 _RULE_FORMATS = {
     "top_k": "top {}",
     "score": "score >= {:.4g}",
@@ -57,6 +58,16 @@ _FEED_SLICES = (
 class GateMessage(NamedTuple):
     passed: bool
     text: str
+    limits: str
+
+
+def describe_limits(gate: Mapping[str, object]) -> str:
+    """Describe the bounds of `gate`, which has the keys of a `[[gates]]` table."""
+    return ", ".join(
+        f"{phrase} {gate[key]:g}"
+        for key, phrase in _BOUND_PHRASES.items()
+        if gate.get(key) is not None
+    )
 
 
 def describe_gates(summary: Summary) -> list[GateMessage]:
@@ -67,6 +78,7 @@ def describe_gates(summary: Summary) -> list[GateMessage]:
             + ("missing" if gate.observed is None else f"{gate.observed:.4g}")
             + (_RATE_UNITS.get(gate.value, "") if gate.observed is not None else "")
             + (f", {gate.reason}" if gate.reason else ""),
+            describe_limits(dict(gate)),
         )
         for gate in summary.gates
     ]
@@ -97,6 +109,8 @@ def build_system_cell(summary: Summary, name: str) -> Cell:
         name: A key of `summary.systems`.
     """
     system, label = summary.systems[name], summary.get_label(name)
+    if system.status == "eliminated":
+        return Cell(label, f"eliminated after {system.queries:,} queries")
     if not system.is_scored:
         return Cell(label, system.status)
     note = f"fallback {format_percent(system.fallback_query_rate)} of queries"
@@ -159,7 +173,11 @@ def build_comparison_table(
         legend = [f"Under {summary.headline}: its 95% interval.", *legend, _describe_test(summary)]
     rows = (
         [
-            Cell(summary.get_label(name), _describe_system_row(summary, name)),
+            Cell(
+                summary.get_label(name),
+                _describe_system_row(summary, name),
+                "recommended" if summary.decision and summary.decision.system == name else "",
+            ),
             *(
                 _build_quality_cells(summary, name, metrics, has_test)
                 if is_labelled
@@ -197,8 +215,11 @@ def _describe_quality_columns(summary: Summary) -> str:
 def _describe_test(summary: Summary) -> str:
     is_audited = summary.labels.source == "audited"
     return (
-        f"p: paired {'t' if is_audited else summary.test} test, with Holm's correction. "
+        f"p: paired {'t' if is_audited else summary.test} test, with Holm's correction. It can be "
+        "small where the decision's interval includes 0, since that allows for rare large losses. "
         f"W/T/L: {'audited ' * is_audited}queries won, tied and lost."
+        + " An eliminated system's figures cover only the queries that its row names."
+        * bool(summary.early_stopping)
     )
 
 
@@ -334,6 +355,7 @@ def build_earlier_run_table(summary: Summary, is_detailed: bool = False) -> Tabl
             rows.append(
                 [
                     build_system_cell(summary, name) if is_detailed else summary.get_label(name),
+                    *[f"{change.queries:,}" if change else "-"] * is_detailed,
                     build_difference_cell(comparison) if comparison else "-",
                     *format_test_result(comparison) * is_detailed,
                     _format_change(change.cost_per_1000_usd, format_usd) if change else "-",
@@ -342,7 +364,7 @@ def build_earlier_run_table(summary: Summary, is_detailed: bool = False) -> Tabl
             )
     titles = [f"{summary.headline} vs the earlier run"]
     if is_detailed:
-        titles = [f"change in {summary.headline}", "p", "W/T/L"]
+        titles = ["queries", f"change in {summary.headline}", "p", "W/T/L"]
     legend = " ".join(describe_earlier_run(summary))
     header = ["system", *titles, "$/1,000 queries", "p95"]
     return Table(header, rows, legend, "Against the earlier run")

@@ -21,7 +21,16 @@ _CONSOLE = Console(color_system=None, legacy_windows=False)
 
 # The page's CSS classes. The last three are for text that wraps, which is left-aligned.
 type Style = Literal[
-    "", "good", "bad", "baseline", "headline", "indented", "wrap", "wrap prose", "wrap command"
+    "",
+    "good",
+    "bad",
+    "baseline",
+    "recommended",
+    "headline",
+    "indented",
+    "wrap",
+    "wrap prose",
+    "wrap command",
 ]
 
 
@@ -38,6 +47,7 @@ class Cell(NamedTuple):
     style: Style = ""
     bar_fraction: float | None = None  # from 0 to 1
     marks: Sequence[Mark] = ()
+    link: str = ""  # a relative URL, which only the page uses
 
     @property
     def symbols(self) -> str:

@@ -116,7 +116,7 @@ def test_page_compares_with_earlier_run():
         write_data() + format_simulated_system("llm", "position_bias = 50"), "--against", "earlier"
     )
     assert re.fullmatch(
-        r"llm \(simulated\) fallback 0% of queries -0\.\d+ .* 0/0/3 \$[\d.]+ \d+ ms",
+        r"llm \(simulated\) fallback 0% of queries 3 -0\.\d+ .* 0/0/3 \$[\d.]+ \d+ ms",
         get_rows(html, "systems")[-1],
     )
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 import harness
 from harness._utils.formatting import format_duration
+from harness.analysis.diagnosis import find_frontier
 from harness.report.html import render_page
 from harness.report.html.costs import build_depth_section
 from harness.report.html.decision import build_early_stopping_section
 from harness.report.html.page import build_overview
-from harness.report.html.scatter import CostScale, Point, compute_marker_centers, find_frontier
+from harness.report.html.scatter import CostScale, compute_marker_centers
 from harness.report.summary_tables import build_comparison_table
 from harness.report.table import format_interval
 from harness.testing import perfect_judge
@@ -48,11 +49,11 @@ def test_scale_is_monotonic_and_contains_every_cost(costs, limit):
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=8))
 def test_frontier_equals_undominated_points(pairs):
-    frontier = find_frontier([Point(0, "default", "", x, y, None) for x, y in pairs])
+    frontier = find_frontier(dict(enumerate(pairs)))
     expected = {
         a for a in pairs if not any(b != a and b[0] <= a[0] and b[1] >= a[1] for b in pairs)
     }
-    assert [(point.x, point.y) for point in frontier] == sorted(expected)
+    assert [pairs[index] for index in frontier] == sorted(expected)
 
 
 @given(st.lists(st.tuples(st.sampled_from([16, 20, 310]), st.sampled_from([15, 25])), max_size=20))
@@ -131,7 +132,7 @@ def test_datasets_section_lists_each_decision():
     write_data()
     datasets = dict.fromkeys(("help", "shop"), DATASET)
     harness.run({"datasets": datasets}, out="out")
-    expected_row = "<td>shop</td><td>3</td><td>candidates</td><td>keep candidates</td>"
+    expected_row = '<a href="../shop/report.html">shop</a></td><td>3</td><td>candidates</td>'
     assert expected_row in Path("out/help/report.html").read_text(encoding="utf-8")
     assert run_cli("report", "out").status == 0
     assert expected_row in Path("out/help/report.html").read_text(encoding="utf-8")

@@ -9,11 +9,13 @@ from harness._utils.formatting import (
     format_count,
     format_duration,
     format_percent,
+    format_ratio,
     format_usd,
 )
 from harness.analysis.decision.assessment import Assessment, Requirement, compute_query_cost
 from harness.analysis.decision.rules import Compliance, Contender, Rejection
-from harness.analysis.notes import describe_labels
+from harness.analysis.diagnosis import DepthSummary
+from harness.analysis.notes import NOTABLE_RATIO, describe_labels
 from harness.analysis.records import CutoffSettings, QueryRecord, get_metric_values
 from harness.analysis.summary import UNCONFIRMED, Decision, Summary
 from harness.analysis.warnings import iter_warnings
@@ -23,12 +25,12 @@ from harness.statistics.paired import Difference
 
 _MAX_REASONS = 4
 _SUBJECT_KINDS = {"llm": "the LLM", "rerank-api": "the rerank API"}
-_CONSTRAINT_FORMATS = {
+CONSTRAINT_FORMATS = {
     "max_p95_ms": ("p95 latency", format_duration),
     "max_cost_per_1000_usd": ("cost per 1,000 queries", format_usd),
     "max_fallback_query_rate": ("share of queries that fell back", format_percent),
 }
-_NOTABLE_RATIO = 2
+_SCORE_TOLERANCE = 0.0005  # scores are displayed with three decimals
 
 
 def write_verdict(summary: Summary, decision: Decision, assessment: Assessment | None) -> list[str]:
@@ -54,12 +56,15 @@ def write_verdict(summary: Summary, decision: Decision, assessment: Assessment |
     )
     names = _sort_by_relevance(summary, decision, assessment)
     warnings = _describe_warnings(summary, decision.system or _select_subject(names, summary))
-    warnings += islice(_iter_truncation_warnings(names, summary, decision, assessment), 1)
+    losers = [name for name in names if name != decision.system and name in assessment.contenders]
+    losers.sort(key=lambda name: summary.systems[name].kind not in _SUBJECT_KINDS)
+    for iter_causes in (_iter_depth_warnings, _iter_truncation_warnings):
+        warnings += islice(iter_causes(losers, summary, decision, assessment), 1)
     reasons = list(_iter_reasons(names, summary, decision, assessment))
     if cutoff := assessment.evidence.run.cutoff:
         subjects = [decision.system or _select_subject(names, summary), *names]
         warnings = _describe_context_cost(subjects, summary, cutoff) + warnings
-    return [opening, *reasons[: _MAX_REASONS - len(warnings)], *warnings]
+    return [opening, *reasons[: max(1, _MAX_REASONS - len(warnings))], *warnings]
 
 
 def _describe_context_cost(
@@ -86,9 +91,12 @@ def _describe_context_cost(
             f"it costs {format_usd(abs(cost))} {'less' if cost < 0 else 'more'} to run, so it "
             f"{'pays' if saving > cost else 'does not pay'} for itself"
         )
+    query_count = summary.systems[name].queries
+    sample = f" (on {query_count:,} queries)" * (query_count != summary.queries)
     return [
         f"{get_prose_label(name, summary)} keeps {cutoff.tokens:,.0f} tokens a query at a recall "
-        f"of {cutoff.recall:.2f}, against {reference.tokens:,.0f} at {reference.recall:.2f} for "
+        f"of {cutoff.recall:.2f}{sample}, against {reference.tokens:,.0f} at "
+        f"{reference.recall:.2f} for "
         f"{get_prose_label(summary.baseline, summary)}. That {'adds' if saving < 0 else 'saves'} "
         f"{format_usd(abs(saving))} of context per 1,000 queries; {conclusion}."
     ]
@@ -136,6 +144,35 @@ def _describe_warnings(summary: Summary, name: str) -> list[str]:
     return [f"Take care with {summary.get_label(name)}: {warnings}."] if warnings else []
 
 
+def _iter_depth_warnings(
+    losers: list[str], summary: Summary, decision: Decision, assessment: Assessment
+) -> Iterator[str]:
+    """Warns of each system that could not have won at its depth, whatever its order. A system is
+    exempt if the run has its settings at a depth that suffices."""
+    run, winner = assessment.evidence.run, decision.system or summary.baseline
+    score = summary.get_headline_value(winner)
+    required_score = score + (0 if decision.system else assessment.settings.min_gain)
+
+    def find_limiting_depth(name: str) -> DepthSummary | None:
+        source = summary.systems.get(run.systems[name].after or "")
+        if not (source and source.depths and source.queries == summary.systems[winner].queries):
+            return None
+        max_depth = run.systems[name].depth or math.inf
+        row = next((row for row in source.depths if row.depth >= max_depth), source.depths[-1])
+        # If no depth could beat the baseline by `min_gain`, this depth did not decide.
+        target = required_score if (source.ceiling or 0) > required_score else score
+        return row if (row.ceiling or 0) < target - _SCORE_TOLERANCE else None
+
+    for name in losers:
+        variants = (n for n in run.systems if run.differ_only_in_depth(name, n))
+        if (row := find_limiting_depth(name)) and all(map(find_limiting_depth, variants)):
+            yield (
+                f"Depth decided this: {summary.get_label(name)} reranks to a depth of "
+                f"{row.depth:,}, whose ceiling is {row.ceiling:.3f}, and "
+                f"{get_prose_label(winner, summary)} scores {score:.3f}. Try a larger depth."
+            )
+
+
 def _iter_truncation_warnings(
     names: list[str], summary: Summary, decision: Decision, assessment: Assessment
 ) -> Iterator[str]:
@@ -145,15 +182,15 @@ def _iter_truncation_warnings(
     that the system would have scored 1 with it.
     """
     run, contenders = assessment.evidence.run, assessment.contenders
-    losers = [name for name in names if name in contenders and not contenders[name].has_shown_gain]
-    losers.sort(key=lambda name: summary.systems[name].kind not in _SUBJECT_KINDS)
+    losers = [n for n in names if contenders[n].rival or not contenders[n].has_shown_gain]
     tried_kinds = {s.kind for n, s in run.systems.items() if run.get_reading(n).passages != "first"}
 
     def list_shares(name: str, records: list[QueryRecord]) -> list[float]:
         return [max(r.entries[s].unread_share for s in run.get_stages(name)) for r in records]
 
     for name in [*losers, summary.baseline] if decision.system else losers:
-        winner = decision.system if name == summary.baseline else None
+        is_runner_up = name == summary.baseline or contenders[name].has_shown_gain
+        winner = decision.system if is_runner_up else None
         records = run.select_queries(name, winner or name).records
         shares, values = (
             list_shares(name, records),
@@ -164,10 +201,12 @@ def _iter_truncation_warnings(
         is_tried = run.systems[name].kind in tried_kinds
         if max_loss > max(assessment.settings.min_gain, 0.01) and not (is_even or is_tried):
             unread_share = format_percent(compute_mean(filter(None, shares)))
+            word_limit = min(run.get_reading(s).snippet_words for s in run.get_stages(name))
             yield (
                 f"Truncation may have decided this: {summary.get_label(name)} did not read "
                 f"{unread_share} of the relevant text in {sum(map(bool, shares)):,} of "
-                f'{len(records):,} queries. Try passages = "lexical", or a larger snippet_words.'
+                f"{len(records):,} queries, with snippets of {word_limit:,} words. "
+                'Try passages = "lexical", or a larger snippet_words.'
             )
 
 
@@ -344,8 +383,8 @@ def describe_advantage(first: str, second: str, summary: Summary) -> str:
             ("faster", [system.latency_ms.p95 for system in systems]),
             ("cheaper", [system.cost_per_1000_usd for system in systems]),
         ):
-            if smaller and larger and larger / smaller >= _NOTABLE_RATIO:
-                advantages.append(f"{float(f'{larger / smaller:.2g}'):,g} times {adjective}")
+            if smaller and larger and larger / smaller >= NOTABLE_RATIO:
+                advantages.append(f"{format_ratio(larger / smaller)} {adjective}")
     return "".join(f", and {advantage}" for advantage in advantages)
 
 
@@ -356,7 +395,7 @@ def describe_requirement(requirement: Requirement) -> str:
         return f"its gate on {result.value} cannot be checked ({result.reason})"
     if not requirement.setting:
         return f"it fails its gate on {result.value} ({result.reason}){load}"
-    quantity, format_value = _CONSTRAINT_FORMATS[requirement.setting]
+    quantity, format_value = CONSTRAINT_FORMATS[requirement.setting]
     if result.observed is None:
         return f"its {quantity} is unknown, so {requirement.setting} cannot be checked"
     observed, limit = format_value(result.observed), format_value(result.max)
@@ -368,7 +407,7 @@ def iter_shortfalls(contender: Contender, assessment: Assessment, headline: str)
     """By how much a system misses each constraint, and the gain that it must show."""
     for result, compliance, setting, _ in assessment.requirements[contender.name]:
         if setting and compliance == Compliance.FAILS and result.observed and result.max:
-            quantity, format_value = _CONSTRAINT_FORMATS[setting]
+            quantity, format_value = CONSTRAINT_FORMATS[setting]
             yield f"{format_value(result.observed - result.max)} of {quantity}"
     if not (contender.has_shown_gain or contender.is_reversible):
         shortfall = contender.threshold - get_interval(contender.gain)[0]
@@ -392,25 +431,30 @@ def _describe_rival(
     contender: Contender, rival: Contender, assessment: Assessment, summary: Summary
 ) -> str:
     label = get_prose_label(rival.name, summary)
-    lead = assessment.evidence.compare_systems(rival.name, contender.name).estimate.mean
-    advantage = describe_advantage(rival.name, contender.name, summary)
+    estimate = assessment.evidence.compare_systems(rival.name, contender.name).estimate
+    lead, advantage = estimate.mean, describe_advantage(rival.name, contender.name, summary)
+    # With early stopping, each system's gain has its own queries, so the gains do not subtract.
+    sample = f" on {_describe_sample(estimate.count, summary)}" * bool(assessment.evidence.run.race)
     if contender.rejection == Rejection.BEATEN:
-        return f"{label} is better by {lead:.3f}{advantage}"
+        return f"{label} is better by {lead:.3f}{sample}{advantage}"
     if not advantage and lead <= assessment.settings.min_gain:
         advantage = ", and not known to cost more"
     position = f"ahead by {lead:.3f}" if lead > 0 else f"behind by only {abs(lead):.3f}"
-    return f"it is unlikely to be the best choice, since {label} was {position}{advantage}"
+    return f"it is unlikely to be the best choice, since {label} was {position}{sample}{advantage}"
+
+
+def _describe_sample(query_count: int, summary: Summary) -> str:
+    if summary.labels.source == "audited":
+        return f"model labels corrected with {query_count:,} audited queries"
+    return format_count(query_count, "query", "queries")
 
 
 def _describe_gain(contender: Contender, min_gain: float, summary: Summary) -> str:
     estimate, baseline = contender.gain.estimate, get_prose_label(summary.baseline, summary)
     lower, upper = get_interval(contender.gain)
-    sample = format_count(estimate.count, "query", "queries")
-    if summary.labels.source == "audited":
-        sample = f"model labels corrected with {estimate.count:,} audited queries"
     evidence = (
         f"its gain in {summary.headline} over {baseline} is {lower:+.3f} to {upper:+.3f} "
-        f"(estimate {estimate.mean:+.3f}, on {sample})"
+        f"(estimate {estimate.mean:+.3f}, on {_describe_sample(estimate.count, summary)})"
     )
     is_below = contender.rejection == Rejection.BELOW_THRESHOLD
     if contender.threshold < 0:

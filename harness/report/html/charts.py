@@ -1,9 +1,9 @@
-"""Charts as inline SVG, at fixed sizes: automatic layout would render each twice."""
+"""Charts as matplotlib figures, at fixed sizes: automatic layout would render each twice."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
-from io import StringIO
+from io import BytesIO, StringIO
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -77,6 +77,22 @@ class ChartFigure(Figure):
         self.axis_titles = axis_titles
         self.tooltips: list[Tooltip] = []
 
+    def add_captions(self, title: str, lines: Sequence[str]) -> None:
+        """Draw the text that the page shows around the chart, for use outside the page."""
+        style: dict[str, Any] = {"parse_math": False, "usetex": False, "color": TEXT_COLOR}
+        self.text(0, 1.04, escape_control_characters(title), weight="bold", **style)
+        text = escape_control_characters("\n".join(lines))
+        self.text(0, -0.03, text, va="top", size="small", **style)
+        self.frameon = True
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        super().savefig(fname, **{"bbox_inches": "tight"} | options)  # captions are outside
+
+    def _repr_png_(self) -> bytes:
+        """A notebook displays a figure by itself only after pyplot has been used."""
+        self.savefig(buffer := BytesIO(), format="png", dpi=120)
+        return buffer.getvalue()
+
     def create_tooltip(self, x: float, y: float, text: str) -> Tooltip:
         """Create a tooltip at the data coordinates `x` and `y`. The axis limits must be final."""
         [axes] = self.axes
@@ -95,24 +111,26 @@ class ChartFigure(Figure):
                 yield self.create_tooltip(x, y, text)
 
 
-def render_as_svg[**P](plot: Callable[P, Figure]) -> Callable[P, Markup]:
-    """Make `plot` return an SVG element, followed by a positioned element for each tooltip."""
-
+def apply_style[**P](plot: Callable[P, ChartFigure]) -> Callable[P, ChartFigure]:
     @wraps(plot)
-    def render_chart(*args: P.args, **kwargs: P.kwargs) -> Markup:
-        with rc_context(_RC_PARAMS), StringIO() as buffer:
-            figure = plot(*args, **kwargs)
-            FigureCanvasSVG(figure).print_svg(buffer)  # type: ignore[no-untyped-call]
-            text = buffer.getvalue()
-        svg = " ".join(_STANDALONE_MARKUP.sub("", text[text.index("<svg") :]).split())
-        for color, variable in _CSS_VARIABLES.items():
-            svg = svg.replace(f": {color}", f": var(--{variable})")
-        assert isinstance(figure, ChartFigure)
-        tooltips = figure.tooltips or figure.iter_marker_tooltips()
-        svg = svg.replace("<svg", '<svg aria-hidden="true"', 1)
-        return Markup(svg) + Markup().join(map(_render_tooltip, tooltips))
+    def plot_with_style(*args: P.args, **kwargs: P.kwargs) -> ChartFigure:
+        with rc_context(_RC_PARAMS):
+            return plot(*args, **kwargs)
 
-    return render_chart
+    return plot_with_style
+
+
+def render_svg(figure: ChartFigure) -> Markup:
+    """Return an SVG element, followed by a positioned element for each tooltip."""
+    with rc_context(_RC_PARAMS), StringIO() as buffer:
+        FigureCanvasSVG(figure).print_svg(buffer)  # type: ignore[no-untyped-call]
+        text = buffer.getvalue()
+    svg = " ".join(_STANDALONE_MARKUP.sub("", text[text.index("<svg") :]).split())
+    for color, variable in _CSS_VARIABLES.items():
+        svg = svg.replace(f": {color}", f": var(--{variable})")
+    tooltips = figure.tooltips or figure.iter_marker_tooltips()
+    svg = svg.replace("<svg", '<svg aria-hidden="true"', 1)
+    return Markup(svg) + Markup().join(map(_render_tooltip, tooltips))
 
 
 def _render_tooltip(tooltip: Tooltip) -> Markup:
@@ -152,8 +170,8 @@ class _Bar(NamedTuple):
     query_index: int | None = None
 
 
-@render_as_svg
-def plot_differences(deltas: Sequence[float], axis_limit: float) -> Figure:
+@apply_style
+def plot_differences(deltas: Sequence[float], axis_limit: float) -> ChartFigure:
     """Plot per-query differences in descending order.
 
     Args:
@@ -168,8 +186,8 @@ def plot_differences(deltas: Sequence[float], axis_limit: float) -> Figure:
     return _plot_bars(bars, y_ticks, ("gains", "losses"))
 
 
-@render_as_svg
-def plot_position_wins(shares: Sequence[float]) -> Figure:
+@apply_style
+def plot_position_wins(shares: Sequence[float]) -> ChartFigure:
     y_ticks = {max(shares): f"{max(shares):.0%}", 0: "0"}
     bars = [
         _Bar(share, f"position {position}: ranked first in {format_percent(share)} of calls")
@@ -178,8 +196,8 @@ def plot_position_wins(shares: Sequence[float]) -> Figure:
     return _plot_bars(bars, y_ticks, ("shown first", f"last of {len(shares)}"), 1 / len(shares))
 
 
-@render_as_svg
-def plot_depths(rows: Sequence[DepthSummary]) -> Figure:
+@apply_style
+def plot_depths(rows: Sequence[DepthSummary]) -> ChartFigure:
     figure, axes = create_axes("depth (log scale)", "")
     positions = np.log([row.depth for row in rows])
     series = (
@@ -207,8 +225,8 @@ def plot_depths(rows: Sequence[DepthSummary]) -> Figure:
     return figure
 
 
-@render_as_svg
-def plot_deadline_curve(serving: ServingSummary, headline: str) -> Figure:
+@apply_style
+def plot_deadline_curve(serving: ServingSummary, headline: str) -> ChartFigure:
     figure, axes = create_axes("deadline (ms)", headline)
     points = serving.deadline_curve
     axes.plot([p.deadline_ms for p in points], [p.value for p in points], "o-", color=BLUE, ms=4)
@@ -216,8 +234,8 @@ def plot_deadline_curve(serving: ServingSummary, headline: str) -> Figure:
     return figure
 
 
-@render_as_svg
-def plot_routing_curve(serving: ServingSummary, headline: str, routed_value: float) -> Figure:
+@apply_style
+def plot_routing_curve(serving: ServingSummary, headline: str, routed_value: float) -> ChartFigure:
     figure, axes = create_axes("queries reranked (%)", headline)
     axes.plot([0, 100], [serving.unrouted_value, routed_value], "--", color=GREY, linewidth=0.8)
     for signal, group in groupby(serving.routing_curve, lambda point: point.signal):
@@ -229,8 +247,8 @@ def plot_routing_curve(serving: ServingSummary, headline: str, routed_value: flo
     return figure
 
 
-@render_as_svg
-def plot_cutoffs(cutoffs: Mapping[str, CutoffSummary], min_recall: float) -> Figure:
+@apply_style
+def plot_cutoffs(cutoffs: Mapping[str, CutoffSummary], min_recall: float) -> ChartFigure:
     """Plot each system's recall against what it keeps, with a numbered marker at its cut-off.
 
     Args:
@@ -263,7 +281,7 @@ def _plot_bars(
     y_ticks: Mapping[float, str],
     x_labels: tuple[str, str],
     reference_value: float | None = None,
-) -> Figure:
+) -> ChartFigure:
     """Plot `bars` without `Axes`, which would multiply the rendering time of each system."""
     figure, y_min, y_max = ChartFigure(270, 120), min(y_ticks), max(y_ticks)
     heights = [bar.height for bar in bars]

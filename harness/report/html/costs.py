@@ -11,8 +11,9 @@ from harness._utils.formatting import (
     format_percent,
     format_usd,
 )
-from harness.analysis.diagnosis import compare_depth_steps
-from harness.analysis.records import DecisionSettings
+from harness.analysis.comparison import Change
+from harness.analysis.decision.assessment import apply_live_rates
+from harness.analysis.diagnosis import compare_depth_steps, find_frontier, list_ceiling_gains
 from harness.analysis.serving import RoutingPoint, ServingSummary
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
@@ -44,7 +45,8 @@ class _CostAxis(NamedTuple):
     limit: float | None
 
 
-def build_cost_section(summary: Summary, settings: DecisionSettings) -> Section:
+def build_cost_section(result: Result) -> Section:
+    summary, settings = apply_live_rates(result.typed_summary, result.run), result.run.decision
     axes = [
         _CostAxis(
             "cost",
@@ -68,7 +70,12 @@ def build_cost_section(summary: Summary, settings: DecisionSettings) -> Section:
         "Higher and further left is better. The blue line is the frontier: the best quality at "
         "each cost, among the systems drawn. A green marker is the recommendation, and a hollow "
         "one is rejected. Vertical lines are 95% intervals; two can overlap even where the paired "
-        "test separates them.",
+        "test separates them. A bare number labels the dot at the other end of its line.",
+        "Costs are at the rates of live calls, as in the decision, and not of batch jobs."
+        * any(
+            s.cost_per_1000_usd != result.typed_summary.systems[n].cost_per_1000_usd
+            for n, s in summary.systems.items()
+        ),
         "The dashed line is the baseline's quality." if baseline else "",
     ]
     cost_charts = []
@@ -82,19 +89,22 @@ def build_cost_section(summary: Summary, settings: DecisionSettings) -> Section:
         labels = ", ".join(summary.get_label(name) for name in systems if name not in points)
         caption = f"No point, since the {axis.name} is unknown: {labels}." if labels else ""
         if len(costs) > 1 and any(costs.values()):
-            if axis.limit is not None:
-                excluded_count = sum(point.x > axis.limit for point in points.values())
-                caption += f" Above the limit of {axis.format_value(axis.limit)}: "
-                caption += f"{format_count(excluded_count, 'system')}."
-            drawn_points = _select_points(summary, points)
+            caption += _describe_limit(summary, axis)
+            frontier = find_frontier({name: (p.x, p.y) for name, p in points.items()})
+            drawn_points = _select_points(summary, points, frontier)
             if omitted_count := len(points) - len(drawn_points):
                 caption += f" Not drawn: {format_count(omitted_count, 'system')} off the frontier."
             titles = axis.title, summary.headline
-            svg = scatter.plot_scatter(
-                list(drawn_points.values()), baseline_value, axis.limit, titles, axis.format_value
+            figure = scatter.plot_scatter(
+                list(drawn_points.values()),
+                [points[name] for name in frontier],
+                baseline_value,
+                axis.limit,
+                titles,
+                axis.format_value,
             )
             legend = [(p.number, describe_system(summary, n)) for n, p in drawn_points.items()]
-            cost_charts.append(Chart(f"Quality against {axis.name}", svg, caption, legend))
+            cost_charts.append(Chart(f"Quality against {axis.name}", figure, caption, legend))
         else:
             if points:
                 sentences.append(f"Every known {axis.title} is {axis.format_value(0)}.")
@@ -103,11 +113,28 @@ def build_cost_section(summary: Summary, settings: DecisionSettings) -> Section:
     return Section("Cost", "What the quality costs", intro, cost_charts, has_scores=True)
 
 
-def _select_points(summary: Summary, points: dict[str, scatter.Point]) -> dict[str, scatter.Point]:
+def _describe_limit(summary: Summary, axis: _CostAxis) -> str:
+    """Count the systems above the constraint, including those that the chart omits."""
+    if axis.limit is None:
+        return ""
+    systems = [
+        system
+        for system in summary.systems.values()
+        if not system.unfinished_queries and (axis.get_value(system) or 0) > axis.limit
+    ]
+    text = f" Above the limit of {axis.format_value(axis.limit)}: "
+    text += format_count(len(systems), "system")
+    if count := sum(not system.is_scored for system in systems):
+        text += f", including {count:,} not shown here, each measured on its own queries"
+    return f"{text}."
+
+
+def _select_points(
+    summary: Summary, points: dict[str, scatter.Point], frontier: list[str]
+) -> dict[str, scatter.Point]:
     """Select the frontier, the largest x and the detailed systems: more would cover the chart."""
-    frontier = scatter.find_frontier(list(points.values()))
     names = {*select_detailed_systems(summary, points), max(points, key=lambda n: points[n].x)}
-    return {name: point for name, point in points.items() if name in names or point in frontier}
+    return {name: point for name, point in points.items() if name in names or name in frontier}
 
 
 def _build_point(
@@ -131,23 +158,18 @@ def _build_point(
 
 def _build_step_table(result: Result) -> Table:
     summary, rows = result.typed_summary, list[Row]()
-    names = [name for name, system in summary.systems.items() if system.has_quality]
-    steps = list(compare_depth_steps(result.run, names))
+    systems = {name: system for name, system in summary.systems.items() if system.has_quality}
+    steps = list(compare_depth_steps(result.run, systems))
     for step in steps:
-        start, system = summary.systems[step.start_name], summary.systems[step.name]
-        interval = get_gain_interval(system) if step.start_name == summary.baseline else step.ci95
-        # A reranker's cost and latency exclude the first stage's.
-        is_upstream = step.start_name in result.run.get_stages(step.name)
-        is_first_stage = not (step.start_depth or is_upstream)
-        start_usd = 0 if is_first_stage else start.cost_per_1000_usd
-        start_ms = 0 if is_first_stage else start.latency_ms.p95
+        is_decided = step.start_name == summary.baseline
+        interval = get_gain_interval(systems[step.name]) if is_decided else step.ci95
         rows.append(
             [
                 build_system_cell(summary, step.name),
                 f"{step.start_depth:,} → {step.depth:,}",
                 Cell(f"{step.delta:+.3f}", format_interval(interval)),
-                _build_change_cell(start_usd, system.cost_per_1000_usd, format_usd),
-                _build_change_cell(start_ms, system.latency_ms.p95, format_duration),
+                _build_change_cell(step.cost_per_1000_usd, format_usd),
+                _build_change_cell(step.p95_ms, format_duration),
                 f"{step.query_count:,}",
             ]
         )
@@ -157,17 +179,18 @@ def _build_step_table(result: Result) -> Table:
         "Depth 0 is the order that the system is given. Under the gain: its 95% interval, which is "
         "not corrected for the number of steps, or the decision's for a step from the baseline."
     )
+    if summary.early_stopping:
+        legend += " Each system's cost and latency cover its own queries, as in the main table."
     legend += " The audit corrects these gains." * any(step.is_audited for step in steps)
     return Table([*header, "queries"], rows, legend, "Measured steps")
 
 
-def _build_change_cell(
-    before: float | None, after: float | None, format_value: Callable[[float | None], str]
-) -> Cell:
-    if before is None or after is None:
+def _build_change_cell(change: Change, format_value: Callable[[float | None], str]) -> Cell:
+    if (difference := change.difference) is None:
         return Cell(format_value(None))
-    change = ("+" if after >= before else "-") + format_value(abs(after - before))
-    return Cell(change, f"{format_value(before)} → {format_value(after)}" if before else "")
+    note = f"{format_value(change.earlier)} → {format_value(change.current)}"
+    text = ("+" if difference >= 0 else "-") + format_value(abs(difference))
+    return Cell(text, note if change.earlier else "")
 
 
 _MAX_DEPTH_CHARTS = 3
@@ -221,10 +244,7 @@ def build_depth_section(result: Result) -> Section:
 
 def _build_ceiling_table(summary: Summary, name: str) -> Table:
     depths = summary.systems[name].depths
-    steps = list(pairwise(depths))
-    gains = (
-        None if a.ceiling is None or b.ceiling is None else b.ceiling - a.ceiling for a, b in steps
-    )
+    steps, gains = pairwise(depths), list_ceiling_gains(depths)
     return Table(
         ["depth", *(f"{row.depth:,}" for row in depths)],
         [
@@ -295,18 +315,18 @@ def build_serving_section(summary: Summary) -> Section:
         if serving.deadline_curve:
             tables.append(_build_deadline_table(serving, label, headline))
         if is_charted and len(serving.deadline_curve) > 1:
-            svg = charts.plot_deadline_curve(serving, headline)
+            figure = charts.plot_deadline_curve(serving, headline)
             caption = "The dashed line is the first stage."
-            serving_charts.append(Chart(f"{label}: quality against the deadline", svg, caption))
+            serving_charts.append(Chart(f"{label}: quality against the deadline", figure, caption))
         if serving.routing_curve:
             tables.append(_build_routing_table(serving, label, headline))
         if is_charted and serving.routing_curve:
-            svg = charts.plot_routing_curve(serving, headline, summary.get_headline_value(name))
+            figure = charts.plot_routing_curve(serving, headline, summary.get_headline_value(name))
             styles = dict.fromkeys(charts.SIGNAL_STYLES[p.signal] for p in serving.routing_curve)
             legend = ", ".join(f"{glyph} {signal_name}" for signal_name, _, _, glyph in styles)
             caption = f"{legend}. The dashed line is random routing."
             serving_charts.append(
-                Chart(f"{label}: quality against the share reranked", svg, caption)
+                Chart(f"{label}: quality against the share reranked", figure, caption)
             )
     return Section(
         "Serving",
@@ -340,7 +360,7 @@ def _build_routing_table(serving: ServingSummary, label: str, headline: str) -> 
             format_percent(point.share),
             format_number(point.value),
             format_number(point.random_value),
-            Cell(f"{point.value - point.random_value:+.3f}", format_interval(point.ci95)),
+            Cell(f"{point.advantage:+.3f}", format_interval(point.ci95)),
             format_usd(point.cost_per_1000_usd),
             format_usd(point.random_cost_per_1000_usd),
         ]

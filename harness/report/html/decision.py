@@ -1,13 +1,15 @@
 """The sections on the decision and its evidence: systems, labels, looks and differences."""
 
-import math
-from collections.abc import Sequence
+import os
+from pathlib import Path
+from urllib.parse import quote
 
 from harness._utils.formatting import format_count, format_usd
 from harness.analysis.comparison import Comparison
+from harness.analysis.diagnosis import compute_query_gain
 from harness.analysis.labels import AgreementSummary, JudgeSummary
-from harness.analysis.notes import describe_agreement
-from harness.analysis.records import DecisionSettings, QueryRecord
+from harness.analysis.notes import describe_agreement, describe_scale_mismatch
+from harness.analysis.records import DecisionSettings
 from harness.analysis.summary import Summary
 from harness.report.html import charts
 from harness.report.html.section import (
@@ -27,7 +29,9 @@ from harness.report.summary_tables import (
     list_metrics,
 )
 from harness.report.table import Cell, Row, Style, Table, format_interval
-from harness.results.collection import ResultComparison
+from harness.results.collection import DatasetResults
+from harness.results.output_directory import REPORT
+from harness.results.result import Result
 
 _OUTCOME_STYLES: dict[str, Style] = {"ship": "good", "reject": "bad"}
 
@@ -40,9 +44,10 @@ def build_decision_section(summary: Summary, settings: DecisionSettings) -> Sect
             continue
         is_alternative = decision.outcome == "ship" and name != recommended
         outcome = "could ship" if is_alternative else decision.outcome
+        name_cell = build_system_cell(summary, name)
         rows.append(
             [
-                build_system_cell(summary, name),
+                name_cell._replace(style="recommended") if name == recommended else name_cell,
                 Cell(outcome, style=_OUTCOME_STYLES.get(decision.outcome, "")),
                 Cell(f"{system.queries:,}"),
                 Cell(format_interval(decision.interval) or "-"),
@@ -101,15 +106,27 @@ def build_early_stopping_section(summary: Summary) -> Section | None:
     return Section("Early stopping", "Early stopping, look by look", intro, tables=tables)
 
 
-def build_datasets_section(datasets: ResultComparison) -> Section:
-    tables = build_collection_tables(datasets)[::-1]
+def build_dataset_links(result: Result, datasets: DatasetResults) -> dict[str, str]:
+    """Return the relative URL of each other dataset's page, by the dataset's name."""
+    return {
+        name: quote(Path(os.path.relpath(other.directory / REPORT, result.directory)).as_posix())
+        for name, other in datasets.items()
+        if other is not result and other.directory and result.directory
+    }
+
+
+def build_datasets_section(result: Result, datasets: DatasetResults) -> Section:
+    tables = build_collection_tables(datasets.comparison)[::-1]
+    links = build_dataset_links(result, datasets)
+    for row, name in zip(tables[0].rows, datasets, strict=True):
+        row[0] = row[0]._replace(link=links.get(name, ""))
     intro = "The experiment ran on each of these datasets. Each has its own report, like this one."
     return Section("Datasets", "The decision on each dataset", intro, tables=tables)
 
 
-def has_different_decisions(datasets: ResultComparison) -> bool:
-    decisions = datasets["decisions"].values()
-    return len({d and (d["outcome"], d["system"]) for d in decisions}) > 1
+def has_different_decisions(datasets: DatasetResults) -> bool:
+    decisions = (result.typed_summary.decision for result in datasets.values())
+    return len({d and (d.outcome, d.system) for d in decisions}) > 1
 
 
 def build_systems_section(summary: Summary) -> Section:
@@ -135,6 +152,7 @@ def build_labels_section(summary: Summary) -> Section:
         tables.append(_build_confusion_table(labels.agreement))
     else:
         intro += "No pair has both a model's grade and a human one, so their agreement is unknown."
+    intro = f"{intro} {describe_scale_mismatch(summary)}".strip()
     return Section("Labels", "Model labels, and their agreement with people", intro, tables=tables)
 
 
@@ -163,7 +181,8 @@ def _build_confusion_table(agreement: AgreementSummary) -> Table:
     return Table(header, rows, "The two agree on the diagonal.", "Pairs by grade")
 
 
-def build_differences_section(summary: Summary, records: Sequence[QueryRecord]) -> Section:
+def build_differences_section(result: Result) -> Section:
+    summary, records = result.typed_summary, result.records
     baseline, headline = summary.baseline, summary.headline
     comparisons = {
         name: system.versus_baseline
@@ -172,24 +191,23 @@ def build_differences_section(summary: Summary, records: Sequence[QueryRecord]) 
     }
     names, deltas_by_system = select_detailed_systems(summary, comparisons), {}
     for name in names:
-        pairs = [
-            (record.entries[name].metrics[headline], record.entries[baseline].metrics[headline])
-            for record in records
-        ]
-        if not all(math.isclose(*pair) for pair in pairs):
-            deltas_by_system[name] = [value - baseline_value for value, baseline_value in pairs]
+        deltas = [compute_query_gain(name, record, result.run) for record in records]
+        if any(round(delta, 9) for delta in deltas):
+            deltas_by_system[name] = deltas
     axis_limit = max((max(map(abs, deltas)) for deltas in deltas_by_system.values()), default=0)
     delta_charts = [
         Chart(
             describe_system(summary, name),
             charts.plot_differences(deltas, axis_limit),
             _describe_comparison(comparisons[name]),
+            system=summary.get_label(name),
         )
         for name, deltas in deltas_by_system.items()
     ]
     intro = (
         f"Each query's {headline} minus that of {summary.get_label(baseline)}, from the largest "
-        "gain to the largest loss. A mean can hide queries that got much worse."
+        "gain to the largest loss. A mean can hide queries that got much worse. "
+        "A bar opens its query."
     )
     if len(records) > charts.MAX_BARS:
         intro += f" The bars are {charts.MAX_BARS} evenly spaced queries, with both extremes."

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import textwrap
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from matplotlib.figure import Figure
 
 from harness._utils.formatting import (
     escape_control_characters,
@@ -21,10 +23,16 @@ from harness.analysis.notes import describe_drift
 from harness.analysis.records import Run
 from harness.rankers.settings import CANDIDATES
 from harness.report.html import costs, decision, diagnostics, probes
+from harness.report.html.charts import render_svg
 from harness.report.html.queries import build_query_view
-from harness.report.html.section import MAX_DETAILED_SYSTEMS, get_recommended_name, sort_by_priority
+from harness.report.html.section import (
+    MAX_DETAILED_SYSTEMS,
+    Section,
+    get_recommended_name,
+    sort_by_priority,
+)
 from harness.report.summary_tables import describe_gates
-from harness.results.collection import ResultComparison
+from harness.results.collection import DatasetResults
 from harness.results.output_directory import read_receipt
 from harness.results.result import Result
 
@@ -49,7 +57,7 @@ class Overview(NamedTuple):
     provenance: str
 
 
-def build_overview(result: Result, datasets: ResultComparison | None = None) -> Overview:
+def build_overview(result: Result, datasets: DatasetResults | None = None) -> Overview:
     summary, run = result.typed_summary, result.run
     # A result has no directory while it is being saved.
     receipt = result.directory and read_receipt(result.directory)
@@ -59,8 +67,8 @@ def build_overview(result: Result, datasets: ResultComparison | None = None) -> 
     }
     roles |= {summary.baseline: "baseline", get_recommended_name(summary): "recommended"}
     dataset = _get_dataset_name(run)
-    for key, member in datasets.summaries.items() if datasets else ():
-        if member is summary and key != dataset:
+    for key, member in datasets.items() if datasets else ():
+        if member is result and key != dataset:
             dataset = f"{key} ({dataset})"
     hashes = ", ".join(
         f"{part} {run.hashes[part][:_HASH_LENGTH]}" for part in ("corpus", "queries", "judgments")
@@ -140,47 +148,63 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(format_count=format_count, max_detailed_systems=MAX_DETAILED_SYSTEMS)
+_templates.globals.update(
+    render_svg=render_svg, format_count=format_count, max_detailed_systems=MAX_DETAILED_SYSTEMS
+)
 
 
-def render_page(result: Result, datasets: ResultComparison | None = None) -> str:
-    """Render `report.html`.
-
-    Args:
-        result: The run to report. Sections that do not apply to it are omitted.
-        datasets: The results of all datasets, if the experiment has several.
-    """
+def _build_sections(result: Result, datasets: DatasetResults | None = None) -> list[Section]:
     summary = result.typed_summary
     can_compare = summary.labels.can_compare
-    settings = result.run.decision
-    overview = build_overview(result, datasets)
     sections = (
-        decision.build_decision_section(summary, settings),
-        decision.build_datasets_section(datasets) if datasets else None,
+        decision.build_decision_section(summary, result.run.decision),
+        decision.build_datasets_section(result, datasets) if datasets else None,
         decision.build_systems_section(summary),
+        can_compare and diagnostics.build_findings_section(summary),
         decision.build_labels_section(summary),
-        can_compare and costs.build_cost_section(summary, settings),
+        can_compare and costs.build_cost_section(result),
         costs.build_cutoff_section(result),
         decision.build_early_stopping_section(summary),
-        decision.build_differences_section(summary, result.records),
+        decision.build_differences_section(result),
         probes.build_order_section(summary),
         probes.build_adversarial_section(result),
         can_compare and costs.build_depth_section(result),
         can_compare and costs.build_serving_section(summary),
         diagnostics.build_feed_section(summary),
         can_compare and diagnostics.build_slate_section(summary),
-        can_compare and diagnostics.build_findings_section(summary),
         can_compare and diagnostics.build_slices_section(summary),
         diagnostics.build_features_section(summary),
         diagnostics.build_fallbacks_section(summary),
     )
+    return [section for section in sections if section and not section.is_empty]
+
+
+def build_figures(result: Result) -> dict[str, Figure]:
+    """Return the page's charts by title, each with its title and its legend drawn in it."""
+    figures: dict[str, Figure] = {}
+    for chart in (chart for section in _build_sections(result) for chart in section.charts):
+        title = f"Differences: {chart.system}" if chart.system else chart.title
+        legend = [f"{number}. {label}" for number, label in chart.point_labels]
+        chart.figure.add_captions(title, [*textwrap.wrap(chart.caption.strip()), *legend])
+        figures[title] = chart.figure
+    return figures
+
+
+def render_page(result: Result, datasets: DatasetResults | None = None) -> str:
+    """Render `report.html`.
+
+    Args:
+        result: The run to report. Sections that do not apply to it are omitted.
+        datasets: The results of all datasets, if the experiment has several.
+    """
+    summary, overview = result.typed_summary, build_overview(result, datasets)
     sections_html = _templates.get_template("sections.html.j2").render(
         summary=summary,
         overview=overview,
         has_different_decisions=bool(datasets and decision.has_different_decisions(datasets)),
         drift=describe_drift(summary),
         gates=describe_gates(summary),
-        sections=[section for section in sections if section and not section.is_empty],
+        sections=_build_sections(result, datasets),
     )
     style, script = _read_assets(_STYLES), _read_assets(_SCRIPTS)
     used_bytes = _TEMPLATE_BYTES + len(f"{sections_html}{style}{script}".encode())

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import count, pairwise
 from typing import Literal, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from harness.report.html.charts import (
@@ -17,11 +17,13 @@ from harness.report.html.charts import (
     GREEN,
     GREY,
     RED,
+    ChartFigure,
+    apply_style,
     create_axes,
-    render_as_svg,
 )
 
 _MARKER_DIAMETER = 16  # in points
+_SAMPLES_PER_SEGMENT = 25  # of the frontier, so that they are less than a diameter apart
 _MIN_BREAK_RATIO, _MIN_LOG_SCALE_RATIO, _MAX_LIMIT_RATIO = 30, 10, 2
 _MIN_AXIS_RATIO = 1.5  # a narrower axis would exaggerate small differences
 # Positions on the x-axis, which spans from 0 to 1.
@@ -93,27 +95,20 @@ class CostScale:
         return ticks
 
 
-def find_frontier(points: Sequence[Point]) -> list[Point]:
-    """Return the Pareto frontier by ascending cost: each point outscores all that cost no more."""
-    frontier: list[Point] = []
-    for point in sorted(points, key=lambda point: (point.x, -point.y)):
-        if not frontier or point.y > frontier[-1].y:
-            frontier.append(point)
-    return frontier
-
-
-@render_as_svg
+@apply_style
 def plot_scatter(
     points: Sequence[Point],
+    frontier: Sequence[Point],
     baseline_value: float | None,
     limit: float | None,
     axis_titles: tuple[str, str],
     format_cost: Callable[[float], str],
-) -> Figure:
+) -> ChartFigure:
     """Plot the systems, their frontier and the constraint.
 
     Args:
         points: One for each system. At least one has a positive `x`.
+        frontier: The points on the Pareto frontier, by ascending `x`.
         baseline_value: The y value of a dashed reference line, if any.
         limit: The largest x value that the constraint allows, if any.
         axis_titles: The titles of the x-axis and the y-axis.
@@ -138,28 +133,33 @@ def plot_scatter(
         axes.text(_BREAK_X, bottom, "//", ha="center", va="center")
     if limit is not None:
         _draw_constraint(axes, scale.compute_position(limit), f"limit {format_cost(limit)}")
-    frontier = find_frontier(points)
     frontier_xs = [*(scale.compute_position(point.x) for point in frontier), 1]
     frontier_ys = [point.y for point in (*frontier, frontier[-1])]
-    axes.step(frontier_xs, frontier_ys, where="post", color=BLUE, linewidth=1.2)
+    [line] = axes.step(frontier_xs, frontier_ys, where="post", color=BLUE, linewidth=1.2)
 
     y_scale = AXES_HEIGHT / (top - bottom)
     anchors = [(x * AXES_WIDTH, (p.y - bottom) * y_scale) for x, p in zip(xs, points, strict=True)]
-    for point, x, (left, y) in zip(points, xs, compute_marker_centers(anchors), strict=True):
+    vertices = np.asarray(line.get_path().interpolated(_SAMPLES_PER_SEGMENT).vertices)
+    obstacles = [(x * AXES_WIDTH, (y - bottom) * y_scale) for x, y in vertices.tolist()]
+    centers = compute_marker_centers(anchors, obstacles)
+    for point, x, (left, y) in zip(points, xs, centers, strict=True):
         center = left / AXES_WIDTH, bottom + y / y_scale
         _draw_marker(axes, point, (x, point.y), center)
         figure.tooltips.append(figure.create_tooltip(*center, point.tooltip))
     return figure
 
 
-def compute_marker_centers(anchors: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+def compute_marker_centers(
+    anchors: Sequence[tuple[float, float]], obstacles: Sequence[tuple[float, float]] = ()
+) -> list[tuple[float, float]]:
     """Return a centre for each marker, in points: its anchor, or the nearest free position.
 
-    A marker whose anchor is near another anchor is always moved, so that it hides neither.
+    A marker whose anchor is near another anchor is always moved, so that it hides neither. A
+    moved marker also avoids the positions `obstacles`.
     """
     radius = _MARKER_DIAMETER / 2
     is_isolated = [sum(math.dist(a, b) < _MARKER_DIAMETER for b in anchors) == 1 for a in anchors]
-    occupied = list(anchors)
+    occupied = [*anchors, *obstacles]
 
     def find_free_position(x: float, y: float) -> tuple[float, float]:
         for step in count():
@@ -191,9 +191,12 @@ def _draw_marker(
 ) -> None:
     fill_color, text_color = _FILL_AND_TEXT_COLORS[point.style]
     edge_color = GREY if point.style == "rejected" else fill_color
-    if math.dist(anchor, center) > 1e-9:
-        leader_line = zip(anchor, center, strict=True)
-        axes.plot(*leader_line, "o-", color=edge_color, linewidth=0.7, markersize=3)
-    axes.plot(*center, "o", ms=_MARKER_DIAMETER - 1, mfc=fill_color, mec=edge_color, clip_on=False)
+    is_moved = math.dist(anchor, center) > 1e-9
+    diameter = _MARKER_DIAMETER / 2.5 if is_moved else _MARKER_DIAMETER - 1
+    axes.plot(*anchor, "o", ms=diameter, mfc=fill_color, mec=edge_color, clip_on=False)
+    if is_moved:  # only the number moves: a second disc would look like a data point
+        axes.plot(*zip(anchor, center, strict=True), color=GREY, linewidth=0.5, zorder=1.6)
+        axes.plot(*center, "o", ms=_MARKER_DIAMETER - 3, mfc=BACKGROUND_COLOR, mew=0, zorder=1.7)
+        text_color = edge_color
     label, size = str(point.number), "medium" if point.number < 100 else "xx-small"
     axes.text(*center, label, color=text_color, size=size, ha="center", va="center_baseline")

@@ -3,19 +3,19 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from markupsafe import Markup
-
 from harness._utils.formatting import escape_control_characters, format_count
 from harness.analysis.summary import Summary
+from harness.report.html.charts import ChartFigure
 from harness.report.summary_tables import build_system_cell, sort_systems
 from harness.report.table import Table
 
 
 class Chart(NamedTuple):
     title: str
-    svg: Markup
+    figure: ChartFigure
     caption: str = ""
     point_labels: Sequence[tuple[int, str]] = ()  # the legend of numbered points
+    system: str = ""  # the label of the system whose queries its bars open
 
 
 class Section(NamedTuple):
@@ -74,7 +74,11 @@ def describe_unscored_systems(summary: Summary) -> str:
             labels_by_status.setdefault(system.status, []).append(summary.get_label(name))
     sentences = []
     for status, labels in labels_by_status.items():
-        is_long = len(labels) > _MAX_LISTED_NAMES
-        names = format_count(len(labels), "system") if is_long else ", ".join(labels)
-        sentences.append(f"Not shown ({status}): {names}.")
+        sentences.append(f"Not shown ({status}): {format_labels(labels)}.")
     return " ".join(sentences)
+
+
+def format_labels(labels: Sequence[str]) -> str:
+    """List the labels of systems or, if there are many, count them."""
+    is_long = len(labels) > _MAX_LISTED_NAMES
+    return format_count(len(labels), "system") if is_long else ", ".join(labels)
