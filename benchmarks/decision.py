@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import mean
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 import harness
 from benchmarks.labels import load_scores
 from benchmarks.process import ResultRow
+from benchmarks.recorded import RecordedRun, run_recorded_rerankers
 from harness._utils.hashing import shuffle_by_id
 from harness.analysis.decision.rules import (
     Contender,
@@ -137,47 +137,6 @@ def iter_error_rates(directory: Path, trial_count: int) -> Iterator[ResultRow]:
         }
         cells = (f"{key}: {' / '.join(f'{r:.1%}' for r in row)}" for key, row in rates.items())
         yield f"False ship of 1 / 4 / 10 systems, {name}", "5% at most", "; ".join(cells)
-
-
-class RecordedRun(NamedTuple):
-    result: harness.Result
-    costs: pd.DataFrame  # recorded, in USD, by query and system
-    spent_usd: float  # the recorded cost of each call that was made
-
-
-def run_recorded_rerankers(directory: Path, seed: int, *, early_stopping: bool) -> RecordedRun:
-    """Runs an experiment whose systems replay the scores of `directory`."""
-    id_types = {"query_id": str, "document_id": str}
-    scores = pd.read_csv(directory / "scores.csv.gz", dtype=id_types)
-    calls = pd.read_csv(directory / "calls.csv.gz", dtype=id_types)
-    costs = calls.pivot(index="query_id", columns="system", values="cost_usd").drop(columns="bm25")
-    scores, spent = scores.sort_values(["query_id", "rank"]), list[float]()
-
-    def create_system(name: str) -> dict[str, object]:
-        ranked = scores.sort_values(name, ascending=False, kind="stable")
-        orders = ranked.groupby("query_id")["document_id"].agg(list).to_dict()
-        cost_by_query = costs[name].to_dict()
-
-        def replay_order(query: str, snippets: list[harness.Snippet]) -> list[str]:
-            spent.append(cost_by_query[query])
-            return list(orders[query])
-
-        return {"kind": "python", "function": replay_order, "cost_usd": costs[name].mean()}
-
-    experiment = {
-        "seed": seed,
-        "metrics": ["nDCG@10"],
-        "dataset": {
-            "corpus": [{"id": d, "text": "-"} for d in scores["document_id"].unique()],
-            "queries": [{"id": query_id, "text": query_id} for query_id in costs.index],
-            "qrels": directory / "qrels.csv.gz",
-            "exclude_self": False,
-        },
-        "candidates": {"run": scores[["query_id", "document_id", "rank"]], "depth": 30},
-        "systems": {name: create_system(name) for name in costs.columns},
-        "decision": {"early_stopping": early_stopping},
-    }
-    return RecordedRun(harness.run(experiment), costs, math.fsum(spent))
 
 
 def get_gains(full: RecordedRun) -> pd.DataFrame:

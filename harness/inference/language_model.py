@@ -123,6 +123,15 @@ class LanguageModel:
         return import_optional("torch", "local").from_numpy(padded).to(self._model.device)
 
 
+def _fuse_activations(model: Any) -> None:
+    """transformers computes T5's and GPT-2's GELU in eight tensor operations, which take a tenth
+    of a forward pass on a CPU. torch computes the same formula in one."""
+    unfused_class = import_optional("transformers.activations", "local").NewGELUActivation
+    for name, module in list(model.named_modules()):
+        if type(module) is unfused_class:
+            model.set_submodule(name, import_optional("torch", "local").nn.GELU("tanh"))
+
+
 @cache
 def load_language_model(
     name: str, device: str | None, dtype: str, revision: str | None = None
@@ -140,6 +149,7 @@ def load_language_model(
             model = getattr(transformers, class_name).from_pretrained(
                 name, dtype=dtype, revision=revision
             )
+            _fuse_activations(model)
             upcast_output_layer(model.to(device).eval().get_output_embeddings())
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
             if not Path(name).is_dir():  # the hub cache keeps each file in snapshots/<commit hash>/

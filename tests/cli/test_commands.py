@@ -31,7 +31,7 @@ def test_simulated_demo_labels_every_llm_system():
     for name, system in llm_systems.items():
         assert "simulated" in name and system["simulated"]
         assert system["order"]["queries"] and system["adversarial"]["trials"]
-        assert system["judged"] == 1
+        assert system["judged"] == 1 and system["cutoff"]
 
 
 def test_init_writes_runnable_experiment_and_never_overwrites():
