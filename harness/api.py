@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from harness.experiment.graph import Progress
     from harness.experiment.plan import Plan
     from harness.rankers.ranking import Ranking
+    from harness.report.notebook import DisplayableDatasetResults, DisplayableResult
     from harness.results.collection import DatasetResults, ResultComparison
     from harness.results.export import ExportSummary
     from harness.results.result import Result
@@ -36,7 +37,7 @@ def run(
     store: str | Path | None = None,
     against: SavedResult | None = None,
     progress: Progress | None = None,
-) -> Result | DatasetResults:
+) -> DisplayableResult | DisplayableDatasetResults:
     """Runs an experiment file, or the same tables as a dict.
 
     An outage or the spend cap gives a result whose `complete` is false; the same call resumes.
@@ -55,7 +56,7 @@ def run(
     """
     from harness.experiment.config import UNNAMED_DATASET
     from harness.experiment.experiment_run import ExperimentRun
-    from harness.results.collection import DatasetResults
+    from harness.report.notebook import DisplayableDatasetResults, DisplayableResult
     from harness.results.storage import save_report
 
     experiment_run = ExperimentRun(
@@ -68,8 +69,10 @@ def run(
         offline=offline,
     )
     if UNNAMED_DATASET in results:
-        return results[UNNAMED_DATASET]
-    datasets = DatasetResults(results)
+        return DisplayableResult.from_result(results[UNNAMED_DATASET])
+    datasets = DisplayableDatasetResults(
+        {name: DisplayableResult.from_result(result) for name, result in results.items()}
+    )
     for result in datasets.values():  # each page was saved before the later datasets ran
         if result.directory and len(datasets) > 1:
             save_report(result.directory, _render_page(result, datasets))
@@ -109,15 +112,16 @@ def plan(
     return experiment_run.plan_calls(offline=offline)
 
 
-def load(out: str | Path) -> Result:
+def load(out: str | Path) -> DisplayableResult:
     """Loads a saved result.
 
     Args:
         out: The directory that `run` saved it in.
     """
+    from harness.report.notebook import DisplayableResult
     from harness.results.loading import load_result
 
-    return load_result(Path(out))
+    return DisplayableResult.from_result(load_result(Path(out)))
 
 
 def export(result: str | Path | Result, system: str, out: str | Path) -> ExportSummary:
@@ -276,6 +280,7 @@ async def rerank_async(
         blank_is_open: Eligibility fields for which an empty value means unrestricted.
         **system: The keys of an `llm` system.
     """
+    from harness._utils.settings import suggest_keywords
     from harness.data.fields import UNLIMITED_WORDS
     from harness.rankers.calls import join_function_scope
     from harness.serving.cascade import rerank_once
@@ -292,7 +297,11 @@ async def rerank_async(
         }
     )
     ranking_input = reader.parse_query(query, snippets, tenant, groups, query_fields).ranking_input
-    with join_function_scope(ranking_input.query, ranking_input.snippets):
+    keywords = list(rerank_async.__kwdefaults__ or ())
+    with (
+        join_function_scope(ranking_input.query, ranking_input.snippets),
+        suggest_keywords(keywords),
+    ):
         return await rerank_once(ranking_input, backend, system, Path(store) if store else None)
 
 

@@ -30,6 +30,7 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name == "AWS_BEARER_TOKEN_BEDROCK":
             monkeypatch.delenv(name)
+    monkeypatch.setenv("COLUMNS", "100")  # the output is then the same in any terminal
     monkeypatch.chdir(tmp_path)
 
 

@@ -15,8 +15,11 @@ class CommandResult(NamedTuple):
     err: str
 
 
-def run_cli(*arguments):
-    """Runs the command line in this process."""
+def run_cli(*arguments, is_verbose=True):
+    """Runs the command line in this process. With `is_verbose`, commands that have --verbose get
+    it, so that an assertion about present or absent text covers all that they can print."""
+    if is_verbose and arguments and arguments[0] in ("run", "demo", "report"):
+        arguments = *arguments, "--verbose"
     with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
         status = main([str(argument) for argument in arguments])
     return CommandResult(status, out.getvalue(), err.getvalue())
@@ -50,10 +53,12 @@ def write_data(folder=".", queries=3, depth=10, grade=None):
     return f'[dataset]\npath = "."\n[candidates]\nrun = "first.trec"\ndepth = {depth}\n'
 
 
-def run_toml(text, *options, out="out"):
+def run_toml(text, *options, out="out", is_verbose=True):
     """Runs an experiment through the CLI. Returns the command result, and the summary or None."""
     Path("experiment.toml").write_text(text)
-    command_result = run_cli("run", "experiment.toml", "--out", out, *options)
+    command_result = run_cli(
+        "run", "experiment.toml", "--out", out, *options, is_verbose=is_verbose
+    )
     summary_path = Path(out, "summary.json")
     return command_result, json.loads(summary_path.read_text()) if summary_path.exists() else None
 

@@ -80,7 +80,7 @@ def run_shell_block(source, mock_llm):
     for line in source.replace("\\\n", " ").splitlines():
         match shlex.split(line, comments=True):
             case ["rerank-harness", *arguments]:
-                exit_code, _, stderr = run_cli(*arguments)
+                exit_code, _, stderr = run_cli(*arguments, is_verbose=False)
                 assert exit_code in ((0, 1) if has_gates else (0,)), (line, stderr)
             case ["python", *arguments]:
                 subprocess.run([sys.executable, *arguments], check=True)

@@ -28,6 +28,7 @@ from harness.online.explorer import ExplorerSettings, Page
 from harness.online.off_policy import OffPolicyEstimate
 from harness.online.preference import Preference
 from harness.rankers.ranking import Ranking
+from harness.report.notebook import DisplayableDatasetResults, DisplayableResult
 from harness.results.collection import DatasetResults
 from harness.results.result import Result
 from harness.results.scoring import Scores
@@ -39,6 +40,8 @@ _RETURNED_MEMBERS = {
     Result: "complete passed verdict summary table per_query rankings calls "
     "find_worst_queries with_baseline",
     DatasetResults: "complete passed verdict table comparison",
+    DisplayableResult: "figures",
+    DisplayableDatasetResults: "figures",
     Plan: "parts queries cap_usd",
     Scores: "table per_query means versus_baseline notes",
     ClickJudgments: "labels queries qrels audit manifest",

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 UNKNOWN = "unknown"
 # Terminal control codes, line separators, bidirectional controls and surrogates.
@@ -65,6 +66,12 @@ def format_ratio(ratio: float) -> str:
 
 def format_count(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
+
+
+def format_names(names: Sequence[str], max_count: int = 3) -> str:
+    """Lists the first `max_count` of `names`, and counts the others."""
+    remainder = len(names) - max_count
+    return ", ".join(names[:max_count]) + f" and {remainder:,} more" * (remainder > 0)
 
 
 def collapse_whitespace(text: str) -> str:

@@ -1,7 +1,8 @@
 """The base class and field types of settings tables, and the keys of stored formats."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -34,6 +35,38 @@ CallableReference = Annotated[
 ]
 
 
+class UnknownKeyError(InputError, ValueError):
+    """A table has an unknown key. `table_path` is its dotted name, or empty for the root."""
+
+    def __init__(
+        self,
+        key: str,
+        valid_keys: Collection[str] = (),
+        feed_keys: Collection[str] = (),
+        table_path: str = "",
+    ) -> None:
+        super().__init__(key, valid_keys, feed_keys, table_path)
+        self.key, self.valid_keys = key, valid_keys
+        self.feed_keys, self.table_path = feed_keys, table_path
+
+    def describe_with(self, hint: str) -> str:
+        return f"{self.table_path and f'{self.table_path}: '}unknown key '{self.key}'. {hint}"
+
+    def __str__(self) -> str:
+        return self.describe_with(suggest_name(self.key, self.valid_keys, self.feed_keys))
+
+
+@contextmanager
+def suggest_keywords(keywords: Collection[str]) -> Iterator[None]:
+    """Lets an unknown option also suggest `keywords`, which a function takes beside a table's."""
+    try:
+        yield
+    except UnknownKeyError as error:
+        if not error.table_path:
+            error.valid_keys = [*error.valid_keys, *keywords]
+        raise
+
+
 class Settings(BaseModel):
     """Rejects an unknown key, and suggests the most similar valid one."""
 
@@ -45,8 +78,13 @@ class Settings(BaseModel):
     def _reject_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggest_name(key, cls.model_fields)}")
+                raise UnknownKeyError(str(key), list(cls.model_fields), cls.list_feed_keys(data))
         return data
+
+    @classmethod
+    def list_feed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
+        """Lists the keys that only feeds use, unless the raw table `data` describes a feed."""
+        return ()
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -135,6 +173,9 @@ def validate_settings[S: Settings](model: type[S], data: Any, base_directory: Pa
         if is_key and isinstance(table, dict | list):
             table = table[key]  # type: ignore[index]
             keys.append(f"{key + 1}" if isinstance(key, int) else key)
+    if isinstance(cause := detail.get("ctx", {}).get("error"), UnknownKeyError):
+        cause.table_path = ".".join(keys)
+        raise cause from None
     reason = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "missing":
         reason = f"'{detail['loc'][-1]}' is missing"

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
+_MAX_LISTED_NAMES = 6
+_MAX_COMPARED_NAMES = 1000  # without a cutoff, difflib compares every name in full
+
 
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
@@ -25,12 +28,38 @@ def as_sources(value: Any) -> Any:
     return [value] if is_records else as_list(value)
 
 
-def suggest_name(name: str, valid_names: Iterable[str]) -> str:
-    """Returns a sentence that suggests the most similar valid name, or lists the valid names."""
-    names = {valid_name.lower(): valid_name for valid_name in valid_names}
-    if matches := difflib.get_close_matches(name.lower()[:100], names, n=1):
-        return f"Did you mean '{names[matches[0]]}'?"
-    return f"Known: {', '.join(list(names.values())[:30]) or 'none'}."
+def find_similar_name(
+    name: str, valid_names: Iterable[str], feed_names: Collection[str] = ()
+) -> str | None:
+    """Returns the valid name that `name` probably stands for, ignoring case.
+
+    Args:
+        name: The unknown name.
+        valid_names: The names to choose from.
+        feed_names: The valid names that only feeds use, which must be nearly equal to `name`.
+    """
+    name, names = name.lower()[:100], {valid.lower(): valid for valid in valid_names}
+    common_names = [key for key in names if names[key] not in feed_names]
+    # A name with the same word, as `base_url` for `url`, can differ in most of its characters.
+    words = set(name.split("_"))
+    related_names = [key for key in common_names if words <= set(key.split("_"))]
+    for candidates, cutoff in ((names, 0.8), (related_names, 0), (common_names, 0.6)):
+        if matches := difflib.get_close_matches(name, candidates, n=1, cutoff=cutoff):
+            return names[matches[0]]
+    return None
+
+
+def suggest_name(name: str, valid_names: Iterable[str], feed_names: Collection[str] = ()) -> str:
+    """Returns a sentence with the result of `find_similar_name`. Without one, the sentence lists
+    the valid names if they are few, and otherwise gives the nearest."""
+    names = list(dict.fromkeys(valid_names))
+    if similar_name := find_similar_name(name, names, feed_names):
+        return f"Did you mean '{similar_name}'?"
+    names = [valid_name for valid_name in names if valid_name not in feed_names]
+    if len(names) <= _MAX_LISTED_NAMES:
+        return f"Known: {', '.join(names) or 'none'}."
+    [nearest] = difflib.get_close_matches(name[:100], names[:_MAX_COMPARED_NAMES], n=1, cutoff=0)
+    return f"The nearest is '{nearest}'."
 
 
 def describe_id_mismatch(entity_type: str, *sides: tuple[str, Iterable[str]]) -> str:

@@ -74,7 +74,7 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     yield from _iter_label_notes(summary, run)
     if summary.earlier_run and not summary.earlier_run.systems:  # otherwise its table has them
         yield from describe_earlier_run(summary)
-    yield from _iter_holdout_notes(summary)
+    yield from iter_holdout_notes(summary)
     yield from _iter_race_notes(summary)
     for name, system in summary.systems.items():
         clauses = [*_iter_call_notes(system), *_iter_ranking_notes(name, system)]
@@ -147,7 +147,7 @@ def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
             yield f"Users with allow_external: false, whose history was not sent: {count:,}."
 
 
-def _iter_holdout_notes(summary: Summary) -> Iterator[str]:
+def iter_holdout_notes(summary: Summary) -> Iterator[str]:
     if summary.is_tuning_run:
         yield (
             f"Held out, and in no figure: {_format_query_count(summary.dataset.held_out_queries)}. "

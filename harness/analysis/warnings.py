@@ -12,6 +12,7 @@ from harness.statistics.descriptive import ALPHA
 from harness.statistics.rates import compute_control_p_value, compute_threshold_p_value
 
 MAX_FALLBACK_RATE, MAX_SENSITIVITY, MIN_COPY_RATE = 0.02, 0.15, 0.95
+SIMULATED_WARNING = "its model is simulated, so this says nothing about any real model"
 
 Topic = Literal["simulated", "leak", "fallback", "repair", "order", "planted", "broken", "labels"]
 
@@ -40,8 +41,7 @@ def is_order_sensitive(order: OrderSummary) -> bool:
 def _iter_system_warnings(summary: Summary, name: str) -> Iterator[SystemWarning]:
     system = summary.systems[name]
     if system.simulated:
-        text = "its model is simulated, so this says nothing about any real model"
-        yield SystemWarning("simulated", text)
+        yield SystemWarning("simulated", SIMULATED_WARNING)
     if system.leak:
         yield SystemWarning("leak", "it has seen its own labels (allow_leak), which flatters it")
     yield from _iter_call_warnings(summary, name)

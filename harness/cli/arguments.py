@@ -5,25 +5,27 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.cli import commands
-from harness.cli.online import add_online_commands
+from harness.cli.online import add_online_commands, add_subparser
 from harness.core import __version__
 
-_EXIT_STATUS_HELP = (
-    "exit status: 0 done, 1 a gate failed, 2 bad input or credentials, "
+_EPILOG = (
+    "The manual describes two specialized commands, judgments and explore. "
+    "Exit status: 0 done, 1 a gate failed, 2 bad input or credentials, "
     "3 incomplete but resumable, 4 unexpected error, 130 interrupted"
 )
+_VERBOSE_HELP = "print every table, legend and note"
 
 
 def build_parser() -> ArgumentParser:
     description = "Should this LLM reranker ship, instead of the cheap ranker you have?"
     parser = ArgumentParser(
-        prog="rerank-harness", description=description, epilog=_EXIT_STATUS_HELP
+        prog="rerank-harness", description=description, epilog=_EPILOG, suggest_on_error=True
     )
     parser.add_argument("--version", action="version", version=f"rerank-harness {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_command(name: str, handler: Callable[..., int], help_text: str) -> ArgumentParser:
-        subparser = subparsers.add_parser(name, help=help_text, description=help_text)
+        subparser = add_subparser(subparsers, name, help_text)
         subparser.set_defaults(handler=handler)
         return subparser
 
@@ -33,6 +35,7 @@ def build_parser() -> ArgumentParser:
         "--out", type=Path, default=Path("results/demo"), metavar="DIR", help="the result directory"
     )
     add("--simulated", action="store_true", help="use simulated judges, and download nothing")
+    add("--verbose", action="store_true", help=_VERBOSE_HELP)
     add("--feed", action="store_true", help="rank a recommendation feed, with simulated judges")
 
     help_text = "write a short experiment that runs as it is"
@@ -80,6 +83,7 @@ def build_parser() -> ArgumentParser:
         metavar="DIR",
         help="compare each system with its earlier result on the queries that both runs have",
     )
+    add("--verbose", action="store_true", help=f"{_VERBOSE_HELP}; with --dry-run, a sample prompt")
 
     help_text = "compute metrics for run files"
     add = add_command("score", commands.score_runs, help_text).add_argument
@@ -121,6 +125,7 @@ def build_parser() -> ArgumentParser:
     add = add_command("report", commands.render_report, help_text).add_argument
     add("directory", type=Path, metavar="DIR", help="the result directory")
     add("--baseline", metavar="NAME", help="compare with this system instead")
+    add("--verbose", action="store_true", help=_VERBOSE_HELP)
 
     help_text = "tabulate saved results, with a mean over them"
     add = add_command("compare", commands.compare_results, help_text).add_argument

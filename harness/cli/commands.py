@@ -19,6 +19,8 @@ from harness.core import InputError
 from harness.metrics import DEFAULT_METRICS
 
 if TYPE_CHECKING:
+    from harness.report.next_step import NextStep
+    from harness.results.collection import DatasetResults
     from harness.results.result import Result
 
 
@@ -31,14 +33,15 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
-def run_demo(out: Path, simulated: bool, feed: bool) -> ExitStatus:
+def run_demo(out: Path, simulated: bool, feed: bool, verbose: bool) -> ExitStatus:
     if not (simulated or feed) and not find_spec("sentence_transformers"):
         simulated = True
         install_hint = f"For real models: {format_install_command('local')}"
         print_message(f"The models are simulated. {install_hint}", sys.stderr)
     experiment = _get_bundled_experiment("feed" if feed else "simulated" if simulated else "demo")
     store = out / ".harness" / "calls.sqlite"
-    return run_experiment(experiment, out, store=store)
+    demo_options = {"simulated": simulated, "feed": feed}
+    return run_experiment(experiment, out, verbose, demo_options=demo_options, store=store)
 
 
 def create_experiment(directory: Path) -> ExitStatus:
@@ -55,44 +58,62 @@ def create_experiment(directory: Path) -> ExitStatus:
 
 
 def run_experiment(
-    experiment: Path, out: Path | None, dry_run: bool = False, **options: Any
+    experiment: Path,
+    out: Path | None,
+    verbose: bool,
+    dry_run: bool = False,
+    demo_options: dict[str, bool] | None = None,
+    **options: Any,
 ) -> ExitStatus:
     if not (out or dry_run):
         raise InputError("--out DIR is required, except with --dry-run")
-    from harness.report.terminal import format_collection, format_plan
+    from harness.report.next_step import Invocation, format_path_argument, suggest_next_step
+    from harness.report.terminal import format_plan
 
     if dry_run:
         names = "limit", "holdout", "fresh", "store", "offline"
         plan_options = {name: options[name] for name in names}
-        print_message(format_plan(api.plan(experiment, **plan_options)))
+        print_message(format_plan(api.plan(experiment, **plan_options), verbose))
         return ExitStatus.SUCCESS
     with show_progress_bars() as progress:
         result = api.run(experiment, out, progress=progress, **options)
-    if out and options.get("holdout"):
-        out /= "holdout"
-    if isinstance(result, dict):
-        for name, dataset_result in result.items():
-            print_message(f"== {name}\n")
-            _print_result(dataset_result, out and out / name)
-            print_message("")
-        print_message(f"== all datasets\n\n{format_collection(result.comparison)}")
-    else:
-        _print_result(result, out)
+    assert out
+    invocation = Invocation(["run", format_path_argument(experiment)], {"out": out, **options})
+    if demo_options is not None:
+        invocation = Invocation(["demo"], {"out": out, **demo_options})
+    step = suggest_next_step(result, invocation)
+    _print_result(result, out / "holdout" if options.get("holdout") else out, step, verbose)
     if not result.complete:
         return ExitStatus.INCOMPLETE
     return ExitStatus.SUCCESS if result.passed else ExitStatus.GATE_FAILED
 
 
-def _print_result(result: Result, out: Path | None) -> None:
-    from harness.report.terminal import format_result, format_run_cost
+def _print_result(
+    result: Result | DatasetResults, out: Path, step: NextStep, verbose: bool
+) -> None:
+    from harness.report import terminal
+    from harness.report.table import wrap_text
 
-    summary, directory = result.typed_summary, result.directory
-    print_message(format_result(summary))
-    print_message(f"\n{format_run_cost(summary, result.run.unpriced_calls)}")
-    print_message(f"Report: {directory}/report.html")
-    if reason := result.redirect_reason:
-        print_message(f"The earlier result in {out} was kept, since {reason}.")
-        print_message(f"The new result is in {directory}.")
+    results = dict(result) if isinstance(result, dict) else {"": result}
+    footer = [terminal.format_run_cost(results.values())]
+    for member in list(results.values())[: None if verbose else 1]:  # the pages are linked
+        footer.append(f"Report: {member.directory}/report.html")
+    for name, member in results.items():
+        if reason := member.redirect_reason:
+            footer.append(f"The earlier result in {out / name} was kept, since {reason}.")
+            footer.append(f"The new result is in {member.directory}.")
+            if not verbose:
+                break
+    footer += [wrap_text(f"Next, {step.text}:"), f"  {step.command}"]
+    if not verbose:
+        print_message(terminal.format_brief_result(result, footer))
+        return
+    for name, member in results.items():
+        heading = f"== {name}\n\n" * bool(name)
+        print_message(f"{heading}{terminal.format_result(member.typed_summary)}\n")
+    if isinstance(result, dict):
+        print_message(f"== all datasets\n\n{terminal.format_collection(result.comparison)}\n")
+    print_message("\n".join(footer))
 
 
 def compare_results(directories: list[Path], as_json: bool) -> ExitStatus:
@@ -139,9 +160,10 @@ def build_judgments(out: Path, columns: list[tuple[str, str]] | None, **options:
     return ExitStatus.SUCCESS
 
 
-def render_report(directory: Path, baseline: str | None) -> ExitStatus:
+def render_report(directory: Path, baseline: str | None, verbose: bool) -> ExitStatus:
+    from harness.report import markdown
     from harness.report.html import render_page
-    from harness.report.markdown import format_collection_markdown, format_markdown
+    from harness.report.next_step import suggest_next_step
     from harness.results.collection import DatasetResults
     from harness.results.output_directory import has_result, list_dataset_directories
     from harness.results.storage import save_report
@@ -150,12 +172,14 @@ def render_report(directory: Path, baseline: str | None) -> ExitStatus:
     results = {path: api.load(path) for path in members or [directory]}
     if baseline:
         results = {path: result.with_baseline(baseline) for path, result in results.items()}
-    datasets = None
-    if members:
-        datasets = DatasetResults({path.name: result for path, result in results.items()})
-        print_message(format_collection_markdown(datasets.comparison))
+    datasets = DatasetResults({p.name: r for p, r in results.items()}) if members else None
+    if not verbose:
+        subject = datasets or results[directory]
+        print_message(markdown.format_brief_markdown(subject, suggest_next_step(subject, None)))
+    elif datasets:
+        print_message(markdown.format_collection_markdown(datasets.comparison))
     else:
-        print_message(format_markdown(results[directory].typed_summary))
+        print_message(markdown.format_markdown(results[directory].typed_summary))
     for path, result in results.items():
         save_report(path, render_page(result, datasets))
     return ExitStatus.SUCCESS

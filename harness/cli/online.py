@@ -14,6 +14,15 @@ from harness.core import InputError
 
 type AddArgument = Callable[..., object]
 type AddOptions = Callable[[AddArgument], None]
+_UNLISTED_COMMANDS = "judgments", "explore"  # only the epilog of `--help` names them
+
+
+def add_subparser(
+    subparsers: _SubParsersAction[ArgumentParser], name: str, help_text: str
+) -> ArgumentParser:
+    if name in _UNLISTED_COMMANDS:
+        return subparsers.add_parser(name, description=help_text)
+    return subparsers.add_parser(name, help=help_text, description=help_text)
 
 
 def add_online_commands(
@@ -30,7 +39,7 @@ def add_online_commands(
     """
 
     def add_group(name: str, help_text: str) -> _SubParsersAction[ArgumentParser]:
-        parser = subparsers.add_parser(name, help=help_text, description=help_text)
+        parser = add_subparser(subparsers, name, help_text)
         return parser.add_subparsers(required=True, metavar="COMMAND")
 
     group = add_group("ab", "plan and analyze an A/B test or an interleaving experiment")

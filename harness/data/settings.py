@@ -1,6 +1,6 @@
 """The `[dataset]` table."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime
 from typing import Any, Literal, Self
 from zoneinfo import available_timezones
@@ -167,6 +167,11 @@ class DatasetSettings(ReaderSettings, FeedSettings):
     @property
     def is_feed(self) -> bool:
         return self.interactions is not None or self.name == BUNDLED_FEED
+
+    @classmethod
+    def list_feed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
+        is_feed = "interactions" in data or data.get("name") == BUNDLED_FEED
+        return () if is_feed else list(FeedSettings.model_fields)
 
     @model_validator(mode="after")
     def _validate_feed_keys(self) -> Self:

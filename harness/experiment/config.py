@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -23,8 +23,8 @@ from pydantic import (
     model_validator,
 )
 
-from harness._utils.settings import Names, Settings, validate_settings
-from harness._utils.values import as_list, suggest_name
+from harness._utils.settings import Names, Settings, UnknownKeyError, validate_settings
+from harness._utils.values import as_list, find_similar_name, suggest_name
 from harness.analysis.gates import Gate
 from harness.analysis.records import CutoffSettings, DecisionSettings
 from harness.backends.budget import DEFAULT_CAP_USD, DEFAULT_UNPRICED_TOKENS
@@ -42,7 +42,7 @@ from harness.labeling.judge import JudgeSettings
 from harness.metrics import DEFAULT_METRICS
 from harness.probes.suite import AdversarialSettings, OrderSettings
 from harness.rankers.llm.settings import LlmSettings
-from harness.rankers.registry import RETRIEVERS, SYSTEM_KINDS, load_settings_class
+from harness.rankers.registry import FEED_KINDS, RETRIEVERS, SYSTEM_KINDS, load_settings_class
 from harness.rankers.settings import (
     CANDIDATES,
     SHADOW,
@@ -135,6 +135,7 @@ def _format_name_part(key: str, value: Any, axis: list[Any]) -> str:
 MAX_FILE_LENGTH = 1_000_000  # characters
 _FILE_NAME = re.compile(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]*')
 _MAX_NAME_BYTES = 200
+_MAX_LOCATIONS = 3  # in the message about a key that is in the wrong table
 UNNAMED_DATASET = ""  # the name of the [dataset] table
 
 
@@ -340,11 +341,55 @@ def read_experiments(
         tables = expand_grids(source)
         if "datasets" in tables:
             return _validate_datasets(tables, base_directory)
-        return {UNNAMED_DATASET: validate_settings(Experiment, tables, base_directory)}
+        return {UNNAMED_DATASET: _validate_experiment(tables, base_directory)}
     except RecursionError:
         raise InputError(f"{name}: it is nested too deeply") from None
     except (OSError, ValueError, InputError) as error:
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _validate_experiment(tables: Mapping[str, Any], base_directory: Path) -> Experiment:
+    try:
+        return validate_settings(Experiment, tables, base_directory)
+    except UnknownKeyError as error:
+        if not (locations := _list_key_locations(error.key, error.table_path)):
+            raise
+        hint = f"It belongs {', or '.join(locations[:_MAX_LOCATIONS])}."
+        if similar_key := find_similar_name(error.key, error.valid_keys, error.feed_keys):
+            hint = f"Did you mean '{similar_key}'? Otherwise i{hint[1:]}"
+        raise InputError(error.describe_with(hint)) from None
+
+
+def _list_key_locations(key: str, table_path: str) -> list[str]:
+    """Describes the tables, other than `table_path`, that have `key`."""
+    if table_path and key in Experiment.model_fields:
+        is_value = key in ("seed", "metrics", "baseline", "test")
+        return ["at the top of the file, before any table" if is_value else "in a table of its own"]
+    classes: dict[str, type[Settings]] = {
+        name: member
+        for name, info in Experiment.model_fields.items()
+        for member in (info.annotation, *get_args(info.annotation))
+        if isinstance(member, type) and issubclass(member, Settings)
+    }
+    classes["candidates"] = load_settings_class(RETRIEVERS, "retriever", "bm25")
+    classes.pop("systems", None)
+    headers = {name: "[[gates]]" if name == "gates" else f"[{name}]" for name in classes}
+    locations = ["under [backends.NAME]"] * (key in BackendSettings.model_fields)
+    locations += [
+        f"under {headers[name]}"
+        for name, table in classes.items()
+        if name != table_path and key in table.model_fields.keys() - table.list_feed_keys({})
+    ]
+    kinds = [
+        kind
+        for kind in SYSTEM_KINDS
+        if kind not in FEED_KINDS
+        and key in load_settings_class(SYSTEM_KINDS, "kind", kind).model_fields
+    ]
+    if kinds and (len(kinds) <= _MAX_LOCATIONS or not table_path.startswith("systems.")):
+        condition = f" with kind {' or '.join(map(repr, kinds))}" * (len(kinds) <= _MAX_LOCATIONS)
+        locations.append(f"under [systems.NAME]{condition}")
+    return locations
 
 
 def _validate_datasets(tables: dict[str, Any], base_directory: Path) -> dict[str, Experiment]:
@@ -362,7 +407,7 @@ def _validate_datasets(tables: dict[str, Any], base_directory: Path) -> dict[str
         if "candidates" in table:
             overrides["candidates"] = overrides["dataset"].pop("candidates")
         try:
-            experiments[name] = validate_settings(Experiment, tables | overrides, base_directory)
+            experiments[name] = _validate_experiment(tables | overrides, base_directory)
         except InputError as error:
             key, message = re.split(r"[.:]", str(error))[0], str(error)
             if key not in overrides:

@@ -35,11 +35,12 @@ RETRIEVERS = {
     "opensearch": "retrieval.search:SearchCandidatesSettings",
     "elasticsearch": "retrieval.search:SearchCandidatesSettings",
 }
+FEED_KINDS = "popularity", "matrix-factorization"
 
 
 def load_settings_class(registry: Mapping[str, str], key: str, name: object) -> type[NodeSettings]:
     """`key` is the setting whose value is `name`. Raises ValueError for an unknown name."""
     if not isinstance(name, str) or name not in registry:
-        raise ValueError(f"unknown {key} '{name}'. {suggest_name(str(name), registry)}")
+        raise ValueError(f"unknown {key} '{name}'. {suggest_name(str(name), registry, FEED_KINDS)}")
     settings_class: type[NodeSettings] = pkgutil.resolve_name(f"{__package__}.{registry[name]}")
     return settings_class

@@ -1,7 +1,7 @@
 """The bases of the `[candidates]` and `[systems.NAME]` tables. Each kind defines its own."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
@@ -114,6 +114,10 @@ class CandidatesSettings(NodeSettings):
     window_days: PositiveFloat | None = Field(default=None, exclude_if=lambda value: not value)
     """The days before a feed's split in which popularity is counted; by default, all. Every
     retriever uses popularity for new users."""
+
+    @classmethod
+    def list_feed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
+        return ["window_days"]
 
     def get_kind(self, dataset: Dataset) -> str:
         return self.retriever or (

@@ -5,6 +5,8 @@ import re
 from harness._utils.formatting import collapse_whitespace
 from harness.analysis.notes import describe_drift
 from harness.analysis.summary import Summary
+from harness.report.brief import Brief, format_brief
+from harness.report.next_step import NextStep
 from harness.report.summary_tables import (
     build_collection_tables,
     build_comparison_table,
@@ -13,10 +15,34 @@ from harness.report.summary_tables import (
     list_metrics,
 )
 from harness.report.table import Table, join_paragraphs
-from harness.results.collection import ResultComparison
+from harness.results.collection import DatasetResults, ResultComparison
+from harness.results.result import Result
 
 # Characters that apply formatting, or that create a link, a mention or an issue reference.
 _SPECIAL_CHARACTERS = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<!\w)[_@]|_(?!\w)|:(?=//)")
+
+
+def format_brief_markdown(result: Result | DatasetResults, step: NextStep) -> str:
+    """Format the default output of `report`, which ends with `step`."""
+
+    def render(brief: Brief, omissions: str) -> str:
+        def format_items(kind: str, template: str) -> list[str]:
+            return [template.format(_escape_markdown(text)) for text in brief.list_texts(kind)]
+
+        verdict = [*format_items("verdict", "**Verdict.** {}"), *format_items("reason", "- {}")]
+        notes = format_items("failed gate", "- **Gate failed**: {}")
+        notes += [*format_items("passed gate", "- Gate passed: {}"), *format_items("note", "- {}")]
+        fence = "`" * (step.command.count("`") + 1)
+        command = f"{fence}{step.command}{fence}"
+        return join_paragraphs(
+            *format_items("drift", "**{}**"),
+            "\n".join(verdict),
+            _format_table(brief.table),
+            "\n".join(notes),
+            f"{omissions} Next, {_escape_markdown(step.text)}:\n{command}".lstrip(),
+        )
+
+    return format_brief(result, render)
 
 
 def format_markdown(summary: Summary) -> str:

@@ -1,6 +1,7 @@
 """The table model, and its layout as plain text. Widths are in terminal columns."""
 
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from rich.text import Text
 
 from harness._utils.formatting import escape_control_characters
 
-MAX_LINE_WIDTH = 100
+_MAX_LINE_WIDTH, _MIN_LINE_WIDTH = 100, 40
 _RESERVED_NAME_WIDTH = 24  # the name column's limit where the other columns compete for width
 _COLUMN_GAP = 2
 # Used for layout only: the caller prints the plain text, so no style reaches the output.
@@ -94,25 +95,32 @@ def format_interval(ci95: Sequence[float] | None, format_spec: str = "+.3f") -> 
     return " to ".join(format(bound, format_spec) for bound in ci95 or ())
 
 
-def fits_line_width(table: Table) -> bool:
-    """Whether `table` fits `MAX_LINE_WIDTH`, with names cut to `_RESERVED_NAME_WIDTH`."""
+def get_line_width() -> int:
+    """Return the terminal's width, within limits. A pipe or a file gets the maximum."""
+    columns = shutil.get_terminal_size((_MAX_LINE_WIDTH, 0)).columns
+    return max(_MIN_LINE_WIDTH, min(columns, _MAX_LINE_WIDTH))
+
+
+def fits_line_width(table: Table, max_name_width: int = _RESERVED_NAME_WIDTH) -> bool:
+    """Whether `table` fits the line width, with names cut to `max_name_width`."""
     name_width, *value_widths = _measure_columns(_pad_cells(table))
-    return min(name_width, _RESERVED_NAME_WIDTH) + sum(value_widths) <= MAX_LINE_WIDTH
+    return min(name_width, max_name_width) + sum(value_widths) <= get_line_width()
 
 
-def format_table(table: Table) -> str:
+def format_table(table: Table, is_compact: bool = False) -> str:
     """Lay out a table without truncating or wrapping any cell.
 
-    A row name that would exceed `MAX_LINE_WIDTH` is printed on a separate line, above its values.
+    A row name that would exceed the line width is printed on a separate line, above its values.
 
     Args:
         table: The first column is left-aligned, and the others are right-aligned.
+        is_compact: Whether to omit the rule below the header, and the blank line above the legend.
     """
     if not table.rows:
         return ""
     rows = _pad_cells(table)
     names, value_widths = [row[0] for row in rows], _measure_columns(rows)[1:]
-    max_name_width = MAX_LINE_WIDTH - sum(value_widths)
+    max_name_width = get_line_width() - sum(value_widths)
     if max_name_width < names[0].cell_len:  # the table is too wide even without its names
         max_name_width = _RESERVED_NAME_WIDTH
     name_width = max((n.cell_len for n in names if n.cell_len <= max_name_width), default=0)
@@ -129,12 +137,12 @@ def format_table(table: Table) -> str:
         if name.cell_len > name_width:
             lines.append(name.plain)
         lines.append("".join(segment.text for segment in segments))
-        if name is names[0]:
+        if name is names[0] and not is_compact:
             lines.append("-" * sum(widths))
         if note:
             lines.append(wrap_text(note, "  "))
     if table.legend:
-        lines += ["", wrap_text(table.legend)]
+        lines += [*[""] * (not is_compact), wrap_text(table.legend)]
     return "\n".join(lines)
 
 
@@ -143,13 +151,13 @@ def join_paragraphs(*paragraphs: str) -> str:
 
 
 def wrap_text(text: str, prefix: str = "") -> str:
-    """Wrap a paragraph to `MAX_LINE_WIDTH`.
+    """Wrap a paragraph to the line width.
 
     Args:
         text: Plain text. Its control characters are escaped.
         prefix: ASCII text that starts the first line. Later lines are indented by its length.
     """
-    lines = _to_text(text).wrap(_CONSOLE, MAX_LINE_WIDTH - len(prefix))
+    lines = _to_text(text).wrap(_CONSOLE, get_line_width() - len(prefix))
     return prefix + f"\n{' ' * len(prefix)}".join(line.plain.rstrip() for line in lines)
 
 
@@ -158,14 +166,14 @@ def format_list(items: Iterable[str]) -> str:
 
 
 def truncate_line(prefix: str, text: str) -> str:
-    """Join two parts of a line, within `MAX_LINE_WIDTH` where possible.
+    """Join two parts of a line, within the line width where possible.
 
     Args:
         prefix: The part that is never truncated.
         text: The part that is truncated to the remaining width.
     """
     head, tail = _to_text(prefix), _to_text(text)
-    tail.truncate(max(0, MAX_LINE_WIDTH - head.cell_len), overflow="crop")
+    tail.truncate(max(0, get_line_width() - head.cell_len), overflow="crop")
     return head.plain + tail.plain
 
 

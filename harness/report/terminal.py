@@ -1,12 +1,13 @@
 """The terminal output of `run`, a dry run and `compare`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from harness._utils.formatting import format_count, format_usd
 from harness.analysis.notes import describe_drift
 from harness.analysis.summary import Summary
 from harness.rankers.ranking import sum_known
+from harness.report.brief import Brief, format_brief
 from harness.report.summary_tables import (
     build_collection_tables,
     build_comparison_table,
@@ -23,15 +24,47 @@ from harness.report.table import (
     join_paragraphs,
     wrap_text,
 )
-from harness.results.collection import ResultComparison
+from harness.results.collection import DatasetResults, ResultComparison
+from harness.results.result import Result
 from harness.statistics.descriptive import FIRST_LOOK_SIZE
 
 if TYPE_CHECKING:
     from harness.experiment.plan import Plan
 
+_PREFIXES = {  # by `Item.kind`
+    "drift": "",
+    "verdict": "",
+    "reason": "- ",
+    "failed gate": "GATE FAILED  ",
+    "passed gate": "gate passed  ",
+    "note": "- ",
+}
+
+
+def format_brief_result(result: Result | DatasetResults, footer: Sequence[str]) -> str:
+    """Format the default output of `run`.
+
+    Args:
+        result: The result of one dataset or of several.
+        footer: The last lines. The first is a sentence, which is wrapped; the others are not.
+    """
+
+    def render(brief: Brief, omissions: str) -> str:
+        lines = {
+            kind: [wrap_text(text, prefix) for text in brief.list_texts(kind)]
+            for kind, prefix in _PREFIXES.items()
+        }
+        above = [*lines["drift"], *lines["verdict"], *lines["reason"]]
+        below = [*lines["failed gate"], *lines["passed gate"], *lines["note"]]
+        below += [wrap_text(f"{footer[0]} {omissions}"), *footer[1:]]
+        table = format_table(brief.table, is_compact=True)
+        return join_paragraphs("\n".join(above), table, "\n".join(below))
+
+    return format_brief(result, render)
+
 
 def format_result(summary: Summary) -> str:
-    """Format the verdict, tables, notes and gates.
+    """Format the verdict, and every table, note and gate.
 
     Args:
         summary: The run's summary. Metrics that do not fit the line width are named in a note.
@@ -48,7 +81,7 @@ def format_result(summary: Summary) -> str:
     if summary.labels.has_grades and (omitted_metrics := metrics[metric_count:]):
         notes.append(f"The report and summary.json also have {', '.join(omitted_metrics)}.")
     gate_lines = [
-        wrap_text(gate.text, "gate passed  " if gate.passed else "GATE FAILED  ")
+        wrap_text(gate.text, _PREFIXES["passed gate" if gate.passed else "failed gate"])
         for gate in describe_gates(summary)
     ]
     return join_paragraphs(
@@ -69,22 +102,16 @@ def format_collection(comparison: ResultComparison) -> str:
     return join_paragraphs(*paragraphs)
 
 
-def format_run_cost(summary: Summary, unpriced_call_count: int) -> str:
-    """Format the amount that this run paid, which excludes stored calls.
-
-    Args:
-        summary: The run's summary.
-        unpriced_call_count: The number of live calls to backends with no known price.
-    """
-    if summary.spent_usd is not None:
-        amount = format_usd(summary.spent_usd)
-    else:
-        amount = f"{format_count(unpriced_call_count, 'call')} at an unknown price"
-        if summary.priced_spent_usd:
-            amount = f"{format_usd(summary.priced_spent_usd)} and {amount}"
-    if summary.unconfirmed_usd:
-        estimate = f"up to {format_usd(summary.unconfirmed_usd)} for calls that reported no cost"
-        amount = estimate if summary.spent_usd == 0 else f"{estimate}, besides {amount}"
+def format_run_cost(results: Collection[Result]) -> str:
+    """Format the amount that this run paid for `results`, which excludes stored calls."""
+    priced_usd = sum(result.typed_summary.priced_spent_usd for result in results)
+    amount = format_usd(priced_usd)
+    if unpriced_count := sum(result.run.unpriced_calls for result in results):
+        calls = f"{format_count(unpriced_count, 'call')} at an unknown price"
+        amount = f"{amount} and {calls}" if priced_usd else calls
+    if unconfirmed_usd := sum(result.typed_summary.unconfirmed_usd for result in results):
+        estimate = f"up to {format_usd(unconfirmed_usd)} for calls that reported no cost"
+        amount = f"{estimate}, besides {amount}" if priced_usd or unpriced_count else estimate
     return f"Paid during this run: {amount}."
 
 
@@ -94,11 +121,12 @@ _EARLY_STOPPING_NOTES = {
 }
 
 
-def format_plan(plan: Plan) -> str:
-    """Format the estimated calls, tokens and cost, and one example prompt.
+def format_plan(plan: Plan, is_verbose: bool = False) -> str:
+    """Format the estimated calls and tokens, and then the cost.
 
     Args:
         plan: The result of a dry run.
+        is_verbose: Whether to start with a sample prompt.
     """
     rows, costs = [], []
     for (name, part), totals in plan.parts.items():
@@ -112,32 +140,42 @@ def format_plan(plan: Plan) -> str:
     status = "Nothing was sent."
     if plan.has_searched:
         status = "The search engine was queried for the candidates, and no backend was called."
-    estimate = (
-        f"{status} {format_count(plan.queries, 'query', 'queries')} would take "
-        f"{format_count(call_count, 'new call')}, at "
-        f"{'an unknown cost' if cost_usd is None else format_usd(cost_usd)}; "
-        f"the cap on known prices is {format_usd(plan.cap_usd)}"
-        f"{', which would stop the run' if (cost_usd or 0) > plan.cap_usd else ''}. "
-        f"{_describe_token_limit(plan)}"
+    assumptions = (
         "Tokens are estimated at 4 bytes each, without any thinking. Where later calls depend on "
         "replies, their number is an estimate too."
     )
     if any(part == "queries" and totals.calls for (_, part), totals in plan.parts.items()):
-        estimate += " Words of each sampled document stand in for its model-written query."
-    paragraphs = [format_table(Table(header, rows)), wrap_text(estimate)]
-    paragraphs.append(wrap_text(_describe_restrictions(plan)))
-    paragraphs.append(wrap_text(" ".join(_describe_batches(plan))))
+        assumptions += " Words of each sampled document stand in for its model-written query."
+    notes = [_describe_restrictions(plan), " ".join(_describe_batches(plan)), assumptions]
     if call_count and plan.queries > FIRST_LOOK_SIZE:
-        paragraphs.append(wrap_text(_EARLY_STOPPING_NOTES[plan.early_stopping]))
+        notes.append(_EARLY_STOPPING_NOTES[plan.early_stopping])
+    prompt = _format_sample_prompt(plan)
+    if prompt and not is_verbose:
+        notes.append("--verbose prints a sample prompt.")
+    estimate = (
+        f"{format_count(plan.queries, 'query', 'queries')} would take "
+        f"{format_count(call_count, 'new call')}, at "
+        f"{'an unknown cost' if cost_usd is None else format_usd(cost_usd)}; "
+        f"the cap on known prices is {format_usd(plan.cap_usd)}"
+        f"{', which would stop the run' if (cost_usd or 0) > plan.cap_usd else ''}."
+    )
+    return join_paragraphs(
+        prompt * is_verbose,
+        format_table(Table(header, rows)),
+        format_list(filter(None, [*notes, _describe_token_limit(plan)])),
+        f"{wrap_text(status)}\n{estimate}",  # not wrapped, so that the last line has the cost
+    )
+
+
+def _format_sample_prompt(plan: Plan) -> str:
     for (name, _), totals in plan.parts.items():
         if totals.example and totals.example.messages:
-            paragraphs.append(f"A prompt of {name}:")
-            paragraphs += [f"--- {role}\n{content}" for role, content in totals.example.messages]
+            paragraphs = [f"--- {role}\n{content}" for role, content in totals.example.messages]
             if rubric := totals.example.rubric:
                 levels = (f"{grade}: {level}" for grade, level in enumerate(rubric))
                 paragraphs.append("\n".join(["--- rubric, in each snippet's question", *levels]))
-            break
-    return join_paragraphs(*paragraphs)
+            return join_paragraphs(f"A prompt of {name}:", *paragraphs)
+    return ""
 
 
 def _describe_restrictions(plan: Plan) -> str:
@@ -175,5 +213,5 @@ def _describe_token_limit(plan: Plan) -> str:
     return (
         f"Remote backends with no known price would use {plan.unpriced_tokens:,} tokens; their "
         f"limit (max_unpriced_tokens) is {plan.max_unpriced_tokens:,} tokens"
-        f"{', which would stop the run' if exceeds_limit else ''}. "
+        f"{', which would stop the run' if exceeds_limit else ''}."
     )

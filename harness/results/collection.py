@@ -1,13 +1,13 @@
-"""Several results: those of one experiment's datasets, or any saved ones side by side."""
+"""Several results: those of one experiment's datasets, or any saved ones side by side.
+
+`harness.load` imports this module, so pandas and numpy are imported where they are used.
+"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from harness.analysis.earlier import compare_systems, match_queries, summarize_earlier_run
 from harness.analysis.notes import describe_labels
 from harness.analysis.summary import Summary
 from harness.core import InputError
@@ -15,6 +15,9 @@ from harness.metrics import Metric, parse_metric
 from harness.results.loading import load_result
 from harness.results.output_directory import has_result, list_dataset_directories
 from harness.results.result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MetricValues = dict[str, dict[str, float | None]]  # by system, then by metric
 
@@ -39,6 +42,8 @@ class ResultComparison(dict[str, Any]):
 
     def add_pair(self, name: str, result: Result, earlier_name: str, earlier: Result) -> None:
         """Compares `result` with `earlier`, as `--against` would have."""
+        from harness.analysis.earlier import compare_systems, summarize_earlier_run
+
         summary = self.paired_summaries[name] = result.typed_summary.copy_figures()
         summary.earlier_run = summarize_earlier_run(summary, result.run, earlier)
         summary.earlier_run.name = earlier_name
@@ -57,6 +62,8 @@ class ResultComparison(dict[str, Any]):
     @property
     def table(self) -> pd.DataFrame:
         """One row per result and system, then the means under the name "mean"."""
+        import pandas as pd
+
         return pd.concat(
             [
                 pd.DataFrame.from_dict(v, orient="index")
@@ -97,6 +104,8 @@ class DatasetResults(dict[str, Result]):
     @property
     def table(self) -> pd.DataFrame:
         """The main numbers, one row per dataset and system."""
+        import pandas as pd
+
         return pd.concat({name: result.table for name, result in self.items()}, names=["dataset"])
 
     @property
@@ -138,6 +147,8 @@ def compare_directories(directories: Iterable[Path]) -> ResultComparison:
 
 
 def _can_pair(result: Result, earlier: Result) -> bool:
+    from harness.analysis.earlier import match_queries
+
     match = match_queries(result.run, earlier.run)
     is_complete = result.complete and earlier.complete
     return is_complete and bool(match.paired or match.relabelled)

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from harness._utils.values import require_known
 from harness.analysis.diagnosis import Mistake, list_worst_mistakes
@@ -185,7 +185,7 @@ class Result:
         records = {mistake.record.id: mistake.record for mistake in chain(*mistakes.values())}
         return mistakes, self.documents.select_queries(list(records.values()))
 
-    def with_baseline(self, name: str) -> Result:
+    def with_baseline(self, name: str) -> Self:
         """Returns this result compared with another baseline. Gates are not evaluated again.
 
         Args:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from harness._utils.concurrency import run_in_thread
-from harness._utils.settings import validate_settings
+from harness._utils.settings import suggest_keywords, validate_settings
 from harness.core import Backend, InputError
 from harness.rankers.calls import join_function_scope
 from harness.rankers.ranking import Ranking
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DEADLINE_MS = 5000
 _SNIPPET_KEYS = ("columns", "ordinary_fields", "blank_is_open")  # of `[dataset]`
+_KEYWORDS = *ServiceSettings.model_fields, *_SNIPPET_KEYS
 
 
 class Reranker:
@@ -80,9 +81,10 @@ class Reranker:
         from harness.serving.evaluated import EvaluatedSystem
 
         service_table, snippet_table, system_table = _split_options(options)
-        evaluated = EvaluatedSystem(
-            Path(directory), system, system_table, backends or {}, base_directory
-        )
+        with suggest_keywords(_KEYWORDS):
+            evaluated = EvaluatedSystem(
+                Path(directory), system, system_table, backends or {}, base_directory
+            )
         reranker = cls.__new__(cls)
         reranker._open(
             evaluated.build_cascade, evaluated.snippet_table | snippet_table, service_table
@@ -178,7 +180,8 @@ class Reranker:
         self._shadow_log = ShadowLog(settings.shadow_log) if settings.shadow else None
         self._locks: dict[int, threading.Lock] = {}
         self._create_dispatcher = partial(QueryDispatcher, settings, build_cascade)
-        self._dispatcher = self._create_dispatcher()
+        with suggest_keywords(_KEYWORDS):
+            self._dispatcher = self._create_dispatcher()
         source_words = self._dispatcher.worker.cascade.source_words
         self._reader = SnippetReader({**dataset_table, "snippet_words": source_words})
 

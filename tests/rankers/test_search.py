@@ -239,7 +239,7 @@ def test_offline_dry_run_sends_no_search(engine, mock_llm):
 def test_dry_run_says_whether_it_searched(engine, offline):
     harness.run(create_experiment(engine))
     engine.bodies.clear()
-    text = format_plan(harness.plan(create_experiment(engine), offline=offline))
+    text = format_plan(harness.plan(create_experiment(engine), offline=offline), is_verbose=True)
     assert ("Nothing was sent" in text) == (not engine.bodies) == offline
     assert ("The search engine was queried" in text) != offline
 

@@ -8,6 +8,7 @@ from harness._utils.formatting import (
     format_approximate,
     format_count,
     format_duration,
+    format_names,
     format_percent,
     format_ratio,
     format_usd,
@@ -320,7 +321,7 @@ def _describe_model_labels(summary: Summary, reasons: list[str]) -> str:
         return "the audit is outdated"
     judge = labels.judge if labels.is_pooled else None
     if judge and judge.shared_with:
-        names = ", ".join(map(summary.get_label, judge.shared_with))
+        names = format_names(list(map(summary.get_label, judge.shared_with)))
         reasons.insert(
             0,
             f"Warning: the judge uses the same model as {names}, or one of its family. A model "
