@@ -96,6 +96,11 @@ def plan(
 ) -> Plan:
     """The calls, tokens and cost that `run` would add to what is stored. Calls no model.
 
+    It assumes four bytes a token, no thinking and no early stopping, and does not call `python`
+    systems. The count is an estimate where calls depend on earlier replies. For `[adversarial]`,
+    it assumes that the target starts last and stays in every later call. A `pairwise` tournament
+    can still take more calls.
+
     Args:
         experiment: The path of a TOML file, or its tables.
         limit: The size of a seeded sample of the queries.
@@ -228,6 +233,20 @@ def judgments(
     **options: Any,
 ) -> ClickJudgments:
     """Judgments from click logs, given as files or DataFrames.
+
+    Each user has one vote for a query and document; without a `user_id`, each request is a user.
+    Duplicates, unexposed impressions and outcomes without a recent impression are dropped and
+    counted. Queries are merged across letter case and spacing. Times may be ISO 8601, Unix times
+    or spreadsheet dates. A pair that nobody examined stays unjudged.
+
+    - `sdbn` smooths clicks over examinations with a Beta prior.
+    - `pbm` gives positions past 100 one propensity. Where documents never move, it warns and
+      attributes half of the decline in log click rate to position. If under half of the requests
+      have a click, it scales the examinations down, so that the default thresholds still apply.
+    - `ips` takes its propensities from `propensity`, the log, or random swaps with 30 clicks for
+      each position.
+    - `auto` selects by likelihood on a held-out fifth of the requests, and uses `sdbn` if fewer
+      than 20 of those have a click.
 
     Args:
         impressions: The log of what was shown.

@@ -158,7 +158,14 @@ class Reply:
 
 
 class Backend(Protocol):
-    """One call to one model. It may raise Rejected, Outage, TimeoutError or InputError."""
+    """One call to one model. It may raise Rejected, Outage, TimeoutError or InputError.
+
+    `Rejected` and `TimeoutError` cause a fallback, `Outage` a retry, and `InputError` stops the
+    run. Any other exception leaves the run incomplete. An async `aclose` method is called at the
+    end, if there is one. Stored calls are repeated when `options` or the backend's module
+    change, but not when its imports do. The calls of an object that is passed from Python are
+    stored only if it has an `identity`, a string that changes with its behaviour.
+    """
 
     def complete(self, request: Request) -> Awaitable[Reply | str] | Reply | str:
         """Returns the model's answer to one `Request`. It may be sync or async."""

@@ -27,7 +27,7 @@ TESTED_ELSEWHERE = {
     "testing": {"python"},  # tests/testing/test_docs.py
     "click-logs": {"sh", "toml", "python"},  # tests/clicks/test_command.py
     "real-traffic": {"sh", "toml"},  # tests/experiment/test_shadow_log.py
-    "labels": {"sh", "toml"},  # tests/labeling/test_guide.py
+    "without-judgments": {"sh", "toml"},  # tests/labeling/test_guide.py
 }
 REQUIRED_MODULES = {"online": "sklearn"}  # by page
 LOOPBACK_URL = re.compile(r"http://(127\.0\.0\.1|localhost):\d+")
@@ -127,7 +127,7 @@ def write_feed_files():
 
 
 def write_online_logs():
-    """Simulates the service that docs/online.md describes."""
+    """Simulates the service that docs/advanced/online.md describes."""
     rng, tables = random.Random(0), {"users": [], "interleaved": [], "shown": [], "events": []}
     features = {f"d{index}": {"quality": index / 30} for index in range(30)}
     explorer = harness.Explorer(share=0.1, swap_share=0.2, page_size=5, seed=0)
@@ -189,10 +189,23 @@ def test_code_blocks_run_in_page_order(page, example_files, mock_llm):
         BLOCK_RUNNERS[language](LOOPBACK_URL.sub(mock_llm.url, source), mock_llm)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_link_targets_and_anchors_exist(page):
+def read_links(page):
+    """Returns the (path, anchor) pair of each relative link."""
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+
+
+def test_readme_links_to_every_page():
+    assert set(PAGES[1:]) <= {ROOT / path for path, _ in read_links(PAGES[0])}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("datasets/*/README.md"))],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
+)
+def test_link_targets_and_anchors_exist(page):
+    for path, anchor in read_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

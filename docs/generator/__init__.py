@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from docs.generator import columns, commands, keys, metrics, providers, python, summary
+from docs.generator import columns, commands, files, keys, metrics, providers, python, summary
 
 REFERENCE_DIRECTORY = Path(__file__).parents[1] / "reference"
-_PAGE_MODULES = (keys, commands, python, summary, metrics, columns, providers)
+_PAGE_MODULES = (keys, commands, python, summary, metrics, columns, providers, files)
 
 
 def format_pages() -> dict[Path, str]:

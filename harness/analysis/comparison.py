@@ -16,7 +16,20 @@ from harness.analysis.fields import (
 
 
 class Comparison(SummaryModel):
-    """The headline metric of one system minus that of another, paired by query."""
+    """The headline metric of one system minus that of another, paired by query.
+
+    `unjudged_could_reverse` is true if plausible grades for the unjudged documents in the two
+    systems' top results move the difference by more than `min_gain`, and either put the trailing
+    system ahead with a probability over 5% or would show a lead that is hidden now. The
+    plausible grade of an unjudged document depends on the judgments:
+
+    - It is the highest grade if the judgments are the leader's pool: its relevant results end
+      abruptly at one depth, and few lie elsewhere.
+    - It is relevant at twice the odds of the leader's results if they are the trailing system's
+      pool, or otherwise list a grade of 0.
+    - It is not relevant if they list only relevant documents, pooled from no system, as in
+      SciFact.
+    """
 
     delta: Annotated[float, Direction.HIGHER_IS_BETTER]
     """The mean difference in the headline metric."""

@@ -35,6 +35,42 @@ type SettingsTable = dict[str, Any]
 
 
 class DecisionSettings(Settings):
+    """The requirements for shipping.
+
+    **Ties.** Costs within 10% of each other are equal, and an unknown cost exceeds any known
+    cost. At equal cost the higher score wins, and then the system with fewer warnings. The
+    nearest miss is the system whose latency, cost or margin of error must shrink by the smallest
+    share. If a local system exceeds a latency limit by less than four times, the verdict says
+    that this machine's load may have decided it. Stored calls keep their latency, so measure
+    again with a new store.
+
+    **The interval.** Its lower end is Gaffke's bound, with a one-sided error rate of 5% that is
+    divided over the systems and the looks. It includes one extra query with a total loss. The
+    upper end is Student's, at half that error rate. With an audit, the lower end is Student's
+    bound of the corrected gain, with the same extra query and at half the error rate. Gaffke's
+    bound of the audited differences, moved and scaled to that gain, replaces it if it is lower.
+
+    **Early stopping** first looks after 30 to 60 queries, and again whenever the count has grown
+    about 1.4 times, or at most twice with batch APIs. The leader is the system that the
+    estimates would recommend. A system that costs at least as much is eliminated if its lead
+    over the leader is 1.64 standard errors below `min_gain`. A cheaper one is eliminated if it
+    trails the best system by 1.64 standard errors more than `min_gain`, or by 0.84 once the best
+    system's gain is shown. Those standard errors are enlarged for small samples, and shrink to 0
+    as the queries run out. If the leader fails, the systems that it eliminated can return.
+
+    The run continues until the leader's gates and constraints are shown to hold, so a gate on a
+    total takes every query. It also continues while one remaining query is frequent enough to
+    make `weighted_delta` negative. `versus_baseline` is widened for the repeated looks. An
+    eliminated system has no run file. Its gates are skipped, except one that eliminated it, a
+    failed `max_drop`, and one that is shown to fail when no system ships.
+
+    Early stopping makes no call for a query whose input has no relevant document, since no order
+    changes its score. That query counts in quality, but not in the system's cost, latency,
+    fallbacks, rankings or probes. It is run after all if unjudged documents could reverse a
+    comparison. This applies only where every later stage just reorders its input, and not to
+    learned rankers, feeds, `[judge]` or `[cutoff]`.
+    """
+
     min_gain: float = Field(default=0.01, ge=0, lt=1)
     """The smallest gain in the headline metric that is worth shipping."""
     early_stopping: bool = False
@@ -48,6 +84,23 @@ class DecisionSettings(Settings):
 
 
 class CutoffSettings(Settings):
+    """Fits, for each system, the rule that keeps the fewest documents at `min_recall`.
+
+    The method is conformal risk control. A rule gets the strictest value at which the recalls of
+    n queries sum to at least `min_recall` * (n + 1), and `top_k` wins a tie. The figures are
+    cross-validated in five folds, with the rule selected inside each fold. A recall of 0.9 needs
+    12 distinct queries with a relevant candidate, 0.95 needs 24, and 0.99 needs 124.
+
+    A rule keeps the ranking through the last document that passes, before any `[slate]` rules.
+    After a fallback or a `when` skip, or without any score, a query gets the top k that was
+    fitted for the order before that stage. With `parent_field`, recall counts parents. With
+    `[judge]`, the judge grades every candidate and decides, unless the existing grades cover
+    every candidate.
+
+    Queries with `answerable: false` count only in `kept`, `tokens` and `abstention_rate`, and
+    are not run without this table. Tokens are estimated at four bytes each.
+    """
+
     min_recall: float = Field(default=0.9, gt=0, lt=1)
     """The share of a query's relevant candidates to keep, averaged over the queries that have any.
     Relevant means a grade of at least 1, or the headline metric's `rel`."""

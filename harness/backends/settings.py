@@ -43,7 +43,15 @@ Concurrency = Annotated[int, Field(ge=1, le=1024)]
 
 
 class Price(Settings):
-    """USD per million tokens, and per call."""
+    """USD per million tokens, and per call.
+
+    Without it, the price is OpenRouter's reported charge, or else the rate that genai-prices
+    lists for the model, host and service tier. Each call is priced at the tier that served it. A
+    declared price is scaled by the model's published ratio, or else by 0.5 for flex, 2 for
+    priority and fast, and 3 for ultrafast. On Vertex AI, the header
+    `X-Vertex-AI-LLM-Shared-Request-Type` requests a tier. Bedrock reports no rerank usage, so
+    one search unit is estimated for each 100 chunks of 512 tokens.
+    """
 
     input: NonNegativeFloat | None = None
     """USD per million input tokens, which is 0 for a free server. It is required, unless `per_call`
@@ -61,6 +69,29 @@ class Price(Settings):
 
 
 class BackendSettings(LocalModelOptions):
+    """A model, and the settings for calling it.
+
+    **Credentials.** Those of `auth` are renewed, and reach a gateway only if `auth` is set
+    explicitly. Redirects are not followed, and loopback requests ignore proxies. A secret that a
+    server echoes is masked.
+
+    **Failures.** An outage or a rate limit is retried with backoff, or after the server's
+    `Retry-After`. The run is incomplete after `retries` attempts or 100 seconds without any
+    response, or if a document cannot be embedded. A rate limit uses no attempts while other
+    calls succeed. After five unexplained rejections, a backend that also rejects a minimal test
+    request stops the run.
+
+    **Truncation.** Requests disable silent input truncation on OpenRouter, Ollama, Cohere,
+    Voyage and TEI. Ollama gets a context of 16,384 tokens. OpenAI's paid prompt caching is
+    turned off from GPT-5.6 on, unless `extra` has a `prompt_cache_*` key.
+
+    **Local models.** An `embedded` model ranks from its logits, with thinking off, and with
+    `pointwise` by `yes` against `no`. A local model's latency comes from a sample of queries
+    that run alone: the first 20, and one of each length class. Where some of a query's scores
+    are stored already, one query in ten is computed again for that sample. The other queries'
+    latencies are estimated by their length.
+    """
+
     api: str = "openai"
     """An HTTP provider, `embedded` for a Hugging Face model in this process, `simulated`, or your
     own `package.module:factory`."""

@@ -1,4 +1,11 @@
-"""Reads and writes the click-label directory, whose manifest marks its qrels as click labels."""
+"""Reads and writes the click-label directory, whose manifest marks its qrels as click labels.
+
+- `queries.jsonl` and `qrels.txt` are the dataset. A query's `traffic` field is `head` for the
+  commonest queries, which have half of the traffic, and otherwise `tail`.
+- `labels.csv` has each pair's estimate, users, clicks, raw click rate and weight, which is its
+  inverse variance.
+- `manifest.json` has the parameters, the logs' hashes and the diagnostics.
+"""
 
 import json
 from collections.abc import Sequence

@@ -113,6 +113,56 @@ class FeedSettings(TimeSettings):
 
 
 class DatasetSettings(ReaderSettings, FeedSettings):
+    """The documents, queries and judgments. From Python, a DataFrame or a list of records can
+    replace any file.
+
+    **Tables.** A JSON file holds a list of objects, `{id: text}` or `{query: {document:
+    number}}`. The separator of a delimited file is a comma, a tab, a semicolon or a pipe, and
+    its header is in the first 100 lines. A multi-line cell that looks like several rows is an
+    error, unless every cell of the file is quoted. An Excel workbook needs one sheet with the
+    header, or a sheet named `corpus`, `queries` or `qrels`. A list in a cell is JSON, or `['a',
+    'b']` as pandas writes it.
+
+    **Numbers.** A column has one decimal separator, so `1.250` is 1250 beside `912,5`, and 1.25
+    beside `912.5`. If no cell shows the separator, an ambiguous number is an error, except that
+    a point in a grade is decimal.
+
+    **Limits.** A line may have 32 million characters, or 512 million in a `.json` file. JSON may
+    nest 200 levels, a dotted name may have 1,000 characters, and grades range from -1,000 to
+    1,000.
+
+    **One file.** A query without an id uses its text, and a document without one gets a hash.
+    Lists such as `positive`, `pos`, `positive_ctxs` and `hard_negatives` reveal the grades, so
+    BM25 orders their passages, and hashes replace the ids. A file that is sorted by grade is
+    ordered by its `rank` or `score` column, or else by BM25. It counts as sorted if at least 95%
+    of its queries with unequal grades, and at least two, are sorted in one direction. In a Ragas
+    export, the `retrieved_contexts` are the candidates, and each of the `reference_contexts` has
+    grade 1 and matches by equal text. Without `retrieved_contexts`, the first stage searches the
+    `reference_contexts` of all queries.
+
+    **Chunks.** With `parent_field`, every chunk needs a parent. A judge grades each system's
+    chunks down to its `judge.depth`-th parent, and a parent has its best chunk's grade.
+    Eligibility applies to each chunk, `exclude` and `pool` match its id or its parent's, and a
+    parent with no eligible chunk leaves the judgments. The saved run files, `judgments.qrels`
+    and `unjudged.csv` name parents.
+
+    **Run files.** In the first stage and in `score`, ties are broken by descending document id,
+    as in trec_eval. Without a corpus, only the queries' `exclude` and `pool` restrict documents.
+
+    **Eligibility values.** A list may be a JSON list or a PostgreSQL array, or `a; b` in CSV and
+    Excel. An LDAP distinguished name is one name, and a null marker such as `NULL` matches
+    nothing. A flag may be `yes` and `no`, or `1` and `0`. A value that matches only as a number,
+    such as `3.0` and `3`, is an error. A dotted name in `columns` reaches a nested field, in
+    every item of a list. In a one-file dataset with a row for each pair, the query's fields are
+    `query_tenant` and `query_groups`.
+
+    **Feeds.** A user with no eligible later item is left out. Input that could put an event on
+    the wrong side of the split or on the wrong user, such as mixed time zones or rounded ids, is
+    refused. If `users` sets `allow_external` to true for anyone, it must list every user.
+    Without that column, a field such as `opt_out` or `consent` is refused. No history includes
+    an item that the user may not see, or that has `allow_external: false`.
+    """
+
     path: Location | None = None
     """A directory with `corpus.*`, `queries.*`, and `qrels/test.*` or `qrels.*`, as in BEIR; or one
     file with the queries, their candidates and the grades."""

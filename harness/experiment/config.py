@@ -182,6 +182,15 @@ def _validate_file_names(names: Collection[str], description: str) -> None:
 
 
 class Limits(Settings):
+    """The limits on what one run may spend.
+
+    Each call first reserves its highest possible cost: one token for each byte of the prompt,
+    plus `max_tokens` of output, at the most expensive tier that could serve it. For OpenAI and
+    Azure that is the priority tier, unless `extra` sets `service_tier`. A timed-out call keeps
+    its reservation, because it may have been billed. OpenRouter's charge can exceed the listed
+    rate that was reserved.
+    """
+
     max_usd: NonNegativeFloat | None = None
     """The spend cap of one run, over all backends and probes. The default is $10, on backends whose
     price is known; setting it with an unknown price is an error."""
@@ -195,6 +204,13 @@ class Limits(Settings):
 
 
 class Experiment(Settings):
+    """An experiment is a TOML file of up to 1,000,000 characters, whose paths are relative to
+    the file.
+
+    Several datasets share all other tables and one spend cap, and all are validated before the
+    first call. `--limit` applies to each, and `--out DIR` and `--against DIR` use `DIR/NAME/`.
+    """
+
     seed: int = 0
     """The seed of query samples, shuffles, adversarial targets and simulated judges."""
     metrics: Names = Field(default=DEFAULT_METRICS, min_length=1)

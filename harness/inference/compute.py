@@ -12,6 +12,10 @@ from harness.inference.loading import ModelSpec, Placement
 
 
 class ComputeSettings(Settings):
+    """A Dask cluster for two-tower and cross-encoder models. A failed worker's tasks are
+    repeated. Backend calls stay in this process, with the store and the spend cap.
+    """
+
     scheduler: str | None = None
     """The address of a Dask scheduler, such as `tcp://10.0.0.5:8786`, for two-tower and
     cross-encoder models. It needs the extra `cluster`, and its workers need the extra `local`."""

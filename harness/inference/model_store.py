@@ -1,6 +1,18 @@
 """Keeps a local model's outputs in the call store, apart for each revision of its weights.
-
 Nothing here imports torch, so a run whose outputs are all stored loads no model.
+
+Scores, vectors and latencies are stored as they are computed. They depend on `dtype`, so set it
+to share a store between a GPU and a CPU. `--fresh` computes and times them again, and
+`--offline` computes those that are missing. They are also computed again when the model changes:
+
+- A directory changes with the content of its weight, configuration and tokenizer files. Hidden
+  and `checkpoint-*` subdirectories are ignored.
+- A Hugging Face name stays at the revision in the local cache, which `hf download NAME` updates.
+  If the model is not in the cache, the store's latest revision is used.
+
+Vectors and replies without a revision are reused if the model's files are older than the store,
+or if the cache has only one revision. The store's age is that of the `.gitignore` beside it, or
+else the time of its last write.
 """
 
 import json

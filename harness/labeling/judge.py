@@ -39,6 +39,28 @@ type _Scale = tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNeg
 
 
 class JudgeSettings(Settings):
+    """An LLM that grades one query and snippet at a time, without ranks or system names.
+
+    A failed call leaves its pair unjudged, as does `allow_external: false` with an external
+    judge. A judge that fails on over 20% of the pairs, or gives 98% of them one grade, yields no
+    decision without an audit. Its lines in `judgments.qrels` are marked `model-labelled`, and
+    stay provisional if you reuse that file. `--against` scores both runs on the union of their
+    grades or, unless the judge decided both, on the earlier run's grades. On a feed, the judge
+    always decides.
+
+    **The audit** may be any judgments file for a random sample of the queries. A query with a
+    blank grade is left out, unless that row has no text. If any grades for the rows without text
+    would change an outcome, the system is inconclusive. A pair that the file lacks counts as not
+    relevant, and the decision stays provisional if the file has a grade of 0 and lacks over 10%
+    of one system's pairs.
+
+    **The correction** is prediction-powered inference (PPI++; Angelopoulos, Duchi and Zrnic,
+    2023). Let Y be a query's difference from the baseline under human grades, and F under the
+    model's. The estimate is the mean of Y - λF over the audited queries plus the mean of λF over
+    the others. λ, from 0 to 1, minimizes the variance, and is 0 with fewer than 10 audited
+    queries. The interval is Student's, whatever `test` is.
+    """
+
     backend: str = ""
     """The backend that grades. It may be omitted if there is only one. A decision model's expected
     level is rounded. An `embedded` model answers yes or no, and each quarter of the probability of

@@ -96,6 +96,18 @@ def analyze_ab_test(
 ) -> AbAnalysis:
     """Compares two arms by user. Differences are treatment minus control.
 
+    The outcome is `ship` if the metric's interval shows a gain and each guardrail's is within
+    its bound. It is `keep_control` if the metric is shown to be worse, or a guardrail to be
+    exceeded. A guardrail that a plan file has as a bare positive number bounds both directions,
+    unless its name contains `latency`. A user in both arms, an id that a spreadsheet altered, or
+    a sample-ratio mismatch at p below 0.001 is an error.
+
+    From click logs, the metrics are `requests`, `impressions`, `clicks`, `clicked_requests`,
+    `clicked` and each event type. `pre_clicks` and the like count before `since`, as covariates.
+
+    The test is Welch's, with the delta method for ratios. That method and CUPED understate the
+    variance when a few users have most of the activity, so both get a jackknife correction.
+
     Args:
         table: A file or DataFrame with one or more rows for each user, or None to read the logs.
         unit: The column of the user ID.

@@ -39,6 +39,9 @@ def fit_explorer(
 ) -> ExplorationModel:
     """Fits a Gaussian process that predicts relevance from features, for `harness.Explorer`.
 
+    It uses at most 1,000 labels. The explorer allocates 90% of the selection probability in
+    proportion to the expected improvement over the labels' upper quartile, and 10% evenly.
+
     Args:
         labels: The result or output directory of `judgments`, or a table with the features,
             `estimate` or `grade`, and `variance` or its inverse, `weight`.

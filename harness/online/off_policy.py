@@ -111,6 +111,10 @@ def estimate_off_policy(
 ) -> OffPolicyEstimate:
     """Estimates the mean reward of a policy that was not run.
 
+    Rows are treated as independent. The estimates are unreliable if the effective sample size is
+    under 100, the mean weight is outside 0.8 to 1.25, or fewer than 10 rewards differ from the
+    commonest.
+
     Args:
         table: A file or DataFrame with one row for each logged action.
         reward: The column of the reward.

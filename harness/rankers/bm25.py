@@ -168,7 +168,11 @@ class Bm25Retriever(Retriever):
 
 
 class Bm25Settings(ScopedSettings, ReadingSettings, Bm25Options):
-    """Ranks by BM25 of the snippet, with the term statistics of the whole corpus."""
+    """Ranks by BM25 of the snippet, with the term statistics of the whole corpus.
+
+    It uses Lucene's formula on case-folded terms, with accents kept. Chinese, Japanese, Korean,
+    Thai and similar scripts are split into characters and their bigrams.
+    """
 
     is_quick = True
     needs_dataset = True

@@ -114,7 +114,25 @@ _OUTPUT_ADAPTER = TypeAdapter(FunctionOutput)  # a dry run's placeholder reply m
 
 
 class PythonSettings(DeclaredSettings, ReadingSettings):
-    """Ranks with your own function."""
+    """Ranks with your own function.
+
+    **Cost.** `cost_usd` is charged against the spend cap before each query. Every live run calls
+    the function from the first query on, so `max_usd` must cover all queries.
+
+    **Nested calls.** While the function runs, `harness.rerank` and a `Reranker` use the run's
+    store, spend cap and offline mode, in any thread. Their cost is part of `cost_usd`, and
+    `--dry-run` cannot see them. If the function returns their result, its calls, cost, latency
+    and fallbacks are reported. The run is incomplete if the cap stops such a call, if the last
+    one meets an outage, or if the function exceeds `timeout_s` after making one. A function with
+    `external = false` cannot pass a private document to an external backend. A search function's
+    calls also use the store and the cap, a backend's count only as its own `price`, and a `when`
+    predicate cannot make any.
+
+    **Offline.** `--offline` replays the output that a live run recorded, if the function's
+    module, the system's keys and the input are unchanged. It does not notice a change in that
+    module's imports. From Python, only a plain function that is defined in a file is recorded,
+    with the values that it closes over.
+    """
 
     has_feature_scores = False
     function: CallableReference

@@ -164,7 +164,37 @@ type PassageMode = Literal["first", "lexical", "all"]
 
 
 class ReadingSettings(SystemSettings):
-    """A system that reads text. Its stage applies these keys, so its ranker need not."""
+    """A system that reads text. Its stage applies these keys, so its ranker need not.
+
+    These rules apply to each kind that has `passages`, `fields` and `instruction`.
+
+    **Passages** are consecutive runs of `snippet_words` words, without overlap. `lexical` uses
+    the term statistics of the document's own passages and the English stemmer, and takes the
+    first passage if none matches. With `all`, an `llm` system must be `groupwise` or
+    `pointwise`. A function then gets the later passages of `d7` as `d7¶2`, `d7¶3` and so on, and
+    must return scores. A probe injects its text into the selected passage, or with `all` into
+    the first. An experiment's latency omits the selection, and a `Reranker`'s includes it.
+
+    **Fields** follow the text, as in `text | age_days: 40`, unless the template uses
+    `snippet.fields`. A value is a number, or one line of at most `snippet_words` words. A name
+    such as `grade`, `label` or `relevance` is refused. A document may lack a field, but a
+    `Reranker` rejects a query whose documents have none of its `fields`, so pass a missing value
+    as None.
+
+    **The instruction** ends an `llm` system's system message, unless the template uses
+    `instruction`. It is the system message of a cross-encoder with a chat template, and the
+    `instruction` field of a `vllm` rerank request, which has an effect only if the chat template
+    uses it. Every other system gets it before the query. `harness.rerank` and `Reranker` take
+    its values as `query_fields`.
+
+    **The judge** and the grading files get every passage, field and instruction that any system
+    reads, even a local one. The judge makes one call for each distinct passage, and a document
+    has its best passage's grade.
+
+    **The verdict** says that truncation may have decided it if no system of the losing kind sets
+    `passages`, and the mean over queries of (the unread share of the relevant documents) * (1 -
+    the headline metric) exceeds `min_gain` and 0.01.
+    """
 
     snippet_words: PositiveInt | None = Field(default=None, exclude_if=lambda value: not value)
     """The length of this system's snippets. The default is `dataset.snippet_words`."""

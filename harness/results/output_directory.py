@@ -1,4 +1,23 @@
-"""The output directory: its receipt, which files may be replaced, and where a result is saved."""
+"""The output directory: its receipt, which files may be replaced, and where a result is saved.
+
+`receipt.json` has the seed, the versions, and hashes of the inputs and outputs. Its own `sha256`
+covers its other keys, as sorted ASCII JSON without spaces. `records.jsonl.gz` has the queries,
+rankings, replies and trained models. In TREC files, an id with white space is percent-encoded,
+and the line's second field ends in `%`. In CSV files, text that a spreadsheet would run as a
+formula gets a leading `'`.
+
+A run replaces the previous result, but never a file that you wrote or edited. In these cases a
+complete result is kept, and the new one goes into a subdirectory:
+
+- `incomplete/` if the new run is incomplete.
+- `limit-N/` if it used `--limit` and has fewer queries.
+- `failed/` if a system no longer gives any valid reply, or if a gate fails while `--against`
+  names this directory.
+
+The next complete result removes `incomplete/` and `limit-N/`. `holdout/` is a separate output
+directory, which other runs keep. When the dataset has changed, a run also removes withdrawn
+documents' text from the results that it keeps, except in files that you edited.
+"""
 
 import hashlib
 import json

@@ -122,6 +122,17 @@ class MockLLM:
     `/api/chat`, `/systemone`, `/decisions`, `/rerank`, `/embeddings`, `/api/embed` or `/embed`.
     Errors carry `retry-after-ms: 1`, which the harness and the SDKs prefer to `Retry-After`.
 
+    Embeddings need no queued answer, and logprobs come from a queued `Reply`. A fake backend as
+    the `judge` expects a `Query:` line, and snippets as `[ID] text`, XML elements or a numbered
+    list. Without a judge, a retried request gets the same error again. In a batch job, `status`,
+    `timeout` and `disconnect` give a failed, an expired and a missing request. A job can be
+    cancelled until a poll shows that it has ended.
+
+    Timeouts and retries take no time with httpx and the OpenAI and Anthropic SDKs, which the
+    mock patches while it runs. Other clients wait for their own timeout, or at most 60 seconds.
+    For a real delay, pass `headers={"retry-after": "1"}` to `status`. `handler` cannot intercept
+    those SDKs, which use httpx2. The mock adds itself to `NO_PROXY`.
+
     Args:
         judge: A backend, or a sync or async function of the messages.
         setenv: Sets an environment variable, and is responsible for restoring it. By default,

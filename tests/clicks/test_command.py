@@ -218,7 +218,7 @@ def test_portal_logs_match_simulator_output():
 def test_documentation_examples_run():
     shutil.copytree(ROOT / "datasets/portal", "datasets/portal")
     blocks = re.findall(
-        r"```(sh|toml|python)\n(.*?)```", (ROOT / "docs/click-logs.md").read_text(), re.S
+        r"```(sh|toml|python)\n(.*?)```", (ROOT / "docs/advanced/click-logs.md").read_text(), re.S
     )
     assert {language for language, _ in blocks} == {"sh", "toml", "python"}
     for language, text in blocks:

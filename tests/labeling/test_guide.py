@@ -1,9 +1,10 @@
-"""Follows docs/labels.md, with a real OpenSearch and `mock_llm` as both model servers."""
+"""Follows the guide without-judgments.md, with a real OpenSearch and `mock_llm` as both models."""
 
 import json
 import random
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from helpers import run_cli
 from labeling.scenario import read_rows, write_rows
 from servers import get_opensearch_url
 
-GUIDE = Path(__file__).parents[2] / "docs" / "labels.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/without-judgments.md"
 
 
 class NoisyModels:
@@ -45,7 +46,8 @@ def test_guide_leads_to_a_provisional_decision_and_then_an_audited_one(mock_llm)
     mock_llm.judge = models = NoisyModels(grades)
     experiment_path, output, decisions, call_counts = Path("experiment.toml"), "", [], []
 
-    for language, source in re.findall(r"^```(\w+)\n(.*?)^```", GUIDE.read_text(), re.S | re.M):
+    for language, block in re.findall(r"```(\w+)\n(.*?)^ *```", GUIDE.read_text(), re.S | re.M):
+        source = textwrap.dedent(block)
         if language == "text":
             assert source in output
             decisions.append(json.loads(Path("results/summary.json").read_text())["decision"])

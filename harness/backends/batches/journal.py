@@ -1,4 +1,19 @@
-"""The stored record of each job, until its replies are stored and its text is deleted."""
+"""The stored record of each job, until its replies are stored and its text is deleted.
+
+Every run first names the store's open jobs, and simultaneous runs share a job. Batch and live
+replies are stored separately. A model with no listed batch price is reported at its live rate.
+
+A round that exceeds the provider's limit on a job is split into concurrent jobs, and one that
+does not fit the account's queue is halved until it does. A job reserves the worst case of all
+its requests. If the spend cap covers only some, the round is split into consecutive jobs; raise
+`max_usd` or lower `max_tokens` to avoid that. A failed or expired request is resubmitted up to
+three times. Cancelling a job at the provider stops the runs that wait for it, and keeps the
+replies so far.
+
+Once a job's replies are stored, its prompts and results are deleted at the provider, and a
+failed deletion is reported. A job that is never collected, or an upload whose response is lost,
+stays there for weeks.
+"""
 
 import logging
 import time

@@ -59,6 +59,25 @@ class Examples(NamedTuple):
 
 
 class LearnedSettings(SystemSettings):
+    """These rules apply to `lambdamart`, `ranknet` and `dcn`. Their cost and latency include the
+    systems that supply features, and the probes skip them.
+
+    Click labels train with their weights and without unjudged documents. Under other judgments,
+    an unjudged candidate trains as irrelevant. Unless `allow_leak` is set, three leaks are
+    refused: a boost or a popularity field that includes the labels' period, a pipeline that
+    counts clicks twice, and a feature that is another learned ranker's score.
+
+    On a feed, they train on the split at `training_split_time`. Their feature systems run on
+    that split too, so a run file cannot be one, and an LLM makes extra calls that `--limit` does
+    not reduce.
+
+    In a `Reranker`, each record supplies its first-stage `score` and the fields, with None for a
+    missing value. A missing field makes the query fall back. Without scores, the training mean
+    for each rank is used, which only approximates the evaluation. Other rerankers among the
+    features run first, within the deadline. For a feed system or another retriever, supply its
+    score under the system's name.
+    """
+
     summary_fields = ("feature_importance", "folds")
     is_learned = True
     features: Names = ()

@@ -52,7 +52,28 @@ _FEED_RUBRIC = (
 
 
 class LlmSettings(ReadingSettings):
-    """Ranks with a chat model or a decision model."""
+    """Ranks with a chat model or a decision model.
+
+    **Replies.** A ranking may be `{"ranking": ["a", "b"]}`, a JSON list or `[a] > [b]`. A grade
+    is yes or no, a number alone at the reply's start or end, or a named one, as in `Score: 7`
+    and `{"score": 7}`. Surrounding prose and reasoning are ignored, and two different grades are
+    invalid. The reasons for a fallback are `duplicate`, `missing`, `too many`, `unknown id`,
+    `out of range`, `cut off`, `refusal`, `empty` and `unparseable`, or the provider's own.
+
+    **`groupwise`** splits the candidates into consecutive windows of equal size. A valid reply
+    is a JSON object, alone or under one key, from exactly the window's IDs to numbers from 0 to
+    100. After any other reply, the window's documents keep their positions.
+
+    **Logprobs** are those of the 20 likeliest first tokens. If the server allows fewer, set
+    `top_logprobs` in the backend's `extra`. A reply is invalid if the labels have under 1% of
+    the probability. A backend that returns no logprobs stops the run.
+
+    **A decision model** gets the rendered prompt as its state, and one question for each
+    snippet. If it refuses a question, that document keeps its position, and the call counts as a
+    fallback. `window` is at most 400 on OpenAI, and 200 on OpenRouter. On TypeSafe and
+    OpenRouter, windows shrink to fit 32,768 tokens of state and 65,536 in all, at three bytes a
+    token.
+    """
 
     summary_fields = ("position_wins",)
     has_feature_scores = False
