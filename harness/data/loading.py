@@ -80,7 +80,8 @@ def load_dataset(
         corpus.load_documents(retained_ids if len(dataset.runs) == len(runs or {}) else None)
         _check_run_ids(corpus, ids_by_file)
     if dataset.shadow_log and logged_names:
-        dataset.runs.update(zip(logged_names, dataset.shadow_log.create_runs(dataset), strict=True))
+        logged_runs = dataset.shadow_log.create_runs(dataset.queries, corpus, dataset.counts)
+        dataset.runs.update(zip(logged_names, logged_runs, strict=True))
     if runs is not None:
         _check_columns(dataset, exempt_columns)
     if corpus.has_file:

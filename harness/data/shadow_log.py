@@ -5,18 +5,20 @@ The log is read twice, so that only the orders of the selected queries are held 
 
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from harness._utils.formatting import collapse_whitespace
+from harness._utils.formatting import collapse_whitespace, normalize_query
 from harness._utils.hashing import hash_values
 from harness.core import InputError
+from harness.data.corpus import Corpus
 from harness.data.eligibility.rules import FLAG_BY_TEXT, EligibilityRules, Scope
 from harness.data.fields import flatten_fields
 from harness.data.queries import FREQUENCY_FIELD, QUERIES, Query
@@ -25,10 +27,8 @@ from harness.data.readers.text import replace_surrogate_escapes
 from harness.data.runs import Run, RunRanking
 from harness.data.settings import DatasetSettings
 
-if TYPE_CHECKING:
-    from harness.data.dataset import Dataset
-
 _LINE_PREFIX = '{"time": "'  # how `Reranker` starts a line
+_COMPARED_DEPTH = 10  # of the input orders of requests that have the same text
 
 type _Line = str | dict[str, Any]  # or a record from Python
 
@@ -111,6 +111,26 @@ class Traffic:
         return 1000 * cost_usd / self.request_count
 
 
+class _RequestGrouper:
+    """One text on the same documents is one query, whoever sent it. Counting it for each tenant,
+    group or field value would repeat one outcome, and narrow every interval."""
+
+    def __init__(self) -> None:
+        self._ids_by_variant: dict[str, str] = {}
+        self._ids_by_pair: dict[int, str] = {}  # by the hash of a text and a document id
+
+    def assign_query_id(self, text: str, suffix: str, baseline: Sequence[Any]) -> str:
+        """`suffix` identifies the request's scope and fields."""
+        if (variant := text + suffix) not in self._ids_by_variant:
+            normalized_text = normalize_query(text)
+            pairs = [hash((normalized_text, str(d))) for d in baseline[:_COMPARED_DEPTH]]
+            query_id = next(filter(None, map(self._ids_by_pair.get, pairs)), variant)
+            self._ids_by_variant[variant] = query_id
+            for pair in pairs:
+                self._ids_by_pair.setdefault(pair, query_id)
+        return self._ids_by_variant[variant]
+
+
 class ShadowLogReader:
     def __init__(self, settings: DatasetSettings, rules: EligibilityRules) -> None:
         sources = {s if isinstance(s, Path) else id(s): s for s in settings.shadow_log}
@@ -123,9 +143,10 @@ class ShadowLogReader:
         self._templates: dict[str, Query] = {}
 
     def read_queries(self) -> list[Query]:
-        """Returns the distinct queries. An id depends only on the text, the scope and the fields,
-        so it stays the same while the log grows."""
+        """Returns the distinct queries. An id is that of the query's first request, so it stays
+        the same while the log grows."""
         frequencies: dict[str, int] = {}
+        grouper = _RequestGrouper()
         for position, line in self._iter_lines():
             with self._translate_errors(position):
                 request = _parse_request(line)
@@ -133,7 +154,7 @@ class ShadowLogReader:
                     self.unusable_count += 1
                     continue
                 text, template = collapse_whitespace(request.query), self._get_template(request)
-            query_id = text + template.id
+            query_id = grouper.assign_query_id(text, template.id, request.baseline)
             frequency = frequencies[query_id] = frequencies.get(query_id, 0) + 1
             self.traffic.add_request(request)
             # The hash ignores the outcome, and the frequency only breaks ties.
@@ -164,8 +185,12 @@ class ShadowLogReader:
             if query_id := ids_by_position.get(position):
                 with self._translate_errors(position):
                     request = _parse_request(line)
-                    text = request and collapse_whitespace(request.query)
-                    if request and f"{text}{self._get_template(request).id}" == query_id:
+                    sample = self._samples[query_id]
+                    if (
+                        request
+                        and collapse_whitespace(request.query) == sample.text
+                        and self._get_template(request) == sample.template
+                    ):
                         self.requests[query_id] = _normalize_ids(request)
             if len(self.requests) == len(queries):
                 break
@@ -175,16 +200,20 @@ class ShadowLogReader:
         self._check_ids_are_not_indices()
         return {document for request in self.requests.values() for document in request.baseline}
 
-    def create_runs(self, dataset: Dataset) -> tuple[Run, Run]:
+    def create_runs(
+        self, queries: Sequence[Query], corpus: Corpus, counts: Counter[str]
+    ) -> tuple[Run, Run]:
         """Returns the input orders and the reranked orders, without the documents that the corpus
-        now lacks or that are not eligible. Those are counted in `dataset.counts`."""
-        access, counts = dataset.corpus.access, dataset.counts
+        now lacks or that are not eligible. Those are added to `counts`."""
+        access, parents = corpus.access, corpus.parents
         input_run: Run = {}
         reranked_run: Run = {}
-        for query in dataset.queries:
+        for query in queries:
             request = self.requests[query.id]
             known_ids = [d for d in request.baseline if d in access]
-            ids = [d for d in known_ids if dataset.is_eligible(query, d)]
+            ids = [
+                d for d in known_ids if query.scope.allows_document(d, access[d], parents.get(d))
+            ]
             counts["logged_not_in_corpus"] += len(request.baseline) - len(known_ids)
             counts["logged_ineligible"] += len(known_ids) - len(ids)
             counts["logged_without_scope"] += not request.has_scope and any(
@@ -199,7 +228,7 @@ class ShadowLogReader:
             raise InputError(
                 f"{self.name}: {counts['logged_not_in_corpus']:,} of {len(logged_ids):,} "
                 f"candidates, such as '{min(set(logged_ids) - access.keys())}', are not in "
-                f"{dataset.corpus.table.name}. Use the corpus whose ids the service was given"
+                f"{corpus.table.name}. Use the corpus whose ids the service was given"
             )
         if counts["logged_without_scope"] and not any(r.ids for r in input_run.values()):
             raise InputError(
@@ -259,12 +288,12 @@ def match_query_ids(queries: Sequence[Query], listed: Sequence[Query]) -> dict[s
     with its text, and with either its scope or none; without those, its text; and its own id."""
     ids: dict[tuple[str, str | None, frozenset[str]], list[str]] = {}
     for query in listed:
-        key = collapse_whitespace(query.text), query.scope.tenant, query.scope.groups
+        key = normalize_query(query.text), query.scope.tenant, query.scope.groups
         ids.setdefault(key, []).append(query.id)
     return {
         q.id: [
-            *ids.get((q.text, None, frozenset()), ()),
-            *ids.get((q.text, q.scope.tenant, q.scope.groups), ()),
+            *ids.get((normalize_query(q.text), None, frozenset()), ()),
+            *ids.get((normalize_query(q.text), q.scope.tenant, q.scope.groups), ()),
             *([] if listed else [q.text]),
             q.id,
         ]

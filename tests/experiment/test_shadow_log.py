@@ -119,6 +119,24 @@ def test_both_orders_come_from_one_request_whatever_its_position_or_outcome():
     assert 30 < sum(len(order) == 4 for order in orders.values()) < 70  # binomial(200, 1/4)
 
 
+@pytest.mark.parametrize(
+    "create_overrides",
+    [
+        lambda user: {"tenant": f"t{user}"},
+        lambda user: {"groups": ["staff", f"user{user}"]},
+        lambda user: {"query_fields": {"session": user}},
+        lambda user: {"query": ["query 0", "Query 0", "QUERY 0"][user % 3]},
+    ],
+)
+def test_one_text_on_the_same_documents_is_one_query(create_overrides):
+    requests = [create_request(0, **create_overrides(user)) for user in range(60)]
+    requests[1] |= {"baseline": ["q1d0", "q0d2"], "order": ["q0d2", "q1d0"]}
+    write_log([*requests, create_request(1), create_request(2, query="query 1", tenant="other")])
+    result = run_log({"path": ".", "shadow_log": "shadow.jsonl"})
+    assert [record.fields["frequency"] for record in result.run.records] == ["60", "1", "1"]
+    assert result.summary["decision"]["system"] is None
+
+
 def test_limits_and_gates_read_all_requests():
     requests = [create_request(q) for q in range(36)]
     failure = {"fell_back": True, "error": "late", "latency_ms": 900, "cost_usd": None}
@@ -140,7 +158,7 @@ def test_unknown_cost_and_latency_stay_unknown():
 def test_eligibility_is_that_of_the_current_corpus(mock_llm):
     scopes = [{"tenant": "a"}, {"tenant": "b"}, {"query_fields": {"tenant": "a", "pool": "x"}}]
     ids = ["removed", "q0d0", "q0d1", "q0d2", "q0d3"]
-    write_log([create_request(0, baseline=ids, order=ids[::-1], **scope) for scope in scopes])
+    write_log([create_request(q, baseline=ids, order=ids[::-1], **s) for q, s in enumerate(scopes)])
     restrict_documents(q0d0={"tenant": "a"}, q0d1={"deleted": True}, q0d2={"allow_external": False})
     mock_llm.judge = perfect_judge(get_grade)
     result = run_log(backends={"judge": mock_llm.backend(external=True)}, judge={})

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 LINE_LIMIT = 32_000_000  # characters
 _BLOCK_SIZE = 2_000_000
+_NUMBER_TYPES = frozenset({int, float, bool})
 _COMMENT = re.compile(r"\s*+(#++|//++)(\s|$)")
 
 NESTING_LIMIT = 200  # the limit of pydantic_core's JSON parser
@@ -147,6 +148,10 @@ def replace_nested_surrogates(value: Any, ancestor_ids: tuple[int, ...] = ()) ->
     """Recurses into containers, which are copied. The caller's objects are not modified."""
     if isinstance(value, str):
         return replace_surrogates(value)
+    if type(value) in _NUMBER_TYPES:
+        return value
+    if type(value) is list and _NUMBER_TYPES.issuperset(map(type, value)):
+        return value.copy()  # such as an embedding
     if not (isinstance(value, list | tuple | set | frozenset | Mapping) or is_array(value)):
         return value
     if id(value) in ancestor_ids or len(ancestor_ids) > NESTING_LIMIT:
