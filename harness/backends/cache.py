@@ -48,9 +48,9 @@ class CallCache:
         """Shares the store and the deferred rejections, but no object that is bound to a loop."""
         return replace(self, pending_tasks={}, _event_loop_lock=asyncio.Lock())
 
-    def load_result(self, key: str) -> CallResult | None:
+    def load_result(self, key: str, *, ignore_fresh: bool = False) -> CallResult | None:
         try:
-            text = self.store.get_call(key)
+            text = self.store.get_call(key, ignore_fresh=ignore_fresh)
             return decode_call(text) if text else None
         except HarnessError as error:
             self.stop_signal.stop_session(error)
@@ -104,7 +104,7 @@ class CachingExecutor:
 
     async def execute_call(self, request: Request, context: CallContext) -> CallResult:
         key = self.connection.compute_key(request) if context.is_cacheable else None
-        stored = self.cache.load_result(key) if key else None
+        stored = self.cache.load_result(key, ignore_fresh=context.ignore_fresh) if key else None
         if stored and self._is_reusable(stored) and self._is_replayed(stored):
             if self.on_hit:
                 self.on_hit(context)

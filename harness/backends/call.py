@@ -97,6 +97,7 @@ class CallContext:
     system: str = ""
     phase: str = "clean"  # or the name of a probe
     is_cacheable: bool = True  # False if the caller stores the reply in another form
+    ignore_fresh: bool = False  # `--fresh` reuses the stored reply
     deadline: Deadline | None = None  # of a served query; an experiment lets every call finish
     injection: _Injection | None = None  # a ranker applies it to the request's snippets
     # For a call inside a user's function: sends each attempt within the budget of the outer run.

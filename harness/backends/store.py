@@ -144,9 +144,9 @@ class CallStore:
                 raise
         self._db.execute("PRAGMA synchronous = NORMAL")
 
-    def get_call(self, key: str) -> str | None:
+    def get_call(self, key: str, *, ignore_fresh: bool = False) -> str | None:
         sql = "SELECT answer FROM calls WHERE key = ? AND id > ? ORDER BY id DESC LIMIT 1"
-        rows = self._execute_sql(sql, key, self._call_id_cutoff)
+        rows = self._execute_sql(sql, key, 0 if ignore_fresh else self._call_id_cutoff)
         return rows[0][0] if rows else None
 
     def put_call(self, key: str, encoded_call: str, *, is_model_reply: bool = True) -> None:

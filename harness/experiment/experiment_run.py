@@ -17,7 +17,7 @@ from harness.backends.batches.journal import log_open_jobs
 from harness.backends.budget import Spending
 from harness.backends.session import Session
 from harness.backends.store import CallStore, Evaluation
-from harness.core import InputError
+from harness.core import InputError, Outage
 from harness.data.dataset import Dataset
 from harness.data.snapshots import UncheckedSnapshotError
 from harness.experiment.config import UNNAMED_DATASET, BackendPool, Experiment, read_experiments
@@ -310,6 +310,9 @@ class DatasetRun:
             )
             dispatcher = Dispatcher(session.stop_signal, compute, self._progress)
             if self._generator:
+                await self._check_sources(
+                    self._generator, context, dispatcher, fresh_run, offline_reason
+                )
                 await self._generate_queries(self._generator, context, dispatcher)
             evaluator = self._build_evaluator(context, dispatcher, tuning_dataset)
             await self._load_searches(evaluator.graph, fresh_run, offline_reason)
@@ -330,14 +333,28 @@ class DatasetRun:
             graph, self.dataset, run, experiment.slate, labels, dispatcher, writer
         )
 
+    async def _check_sources(
+        self,
+        generator: QueryGenerator,
+        context: BuildContext,
+        dispatcher: Dispatcher,
+        fresh_run: FreshRun | None,
+        offline_reason: str | None,
+    ) -> None:
+        """Builds the systems on the sampled documents, so that a wrong setting costs no call, and
+        searches for those documents, so that an engine's restrictions apply to the writer."""
+        self.dataset.queries = generator.list_placeholder_queries()
+        self.dataset.set_judgments({})
+        graph = self._build_evaluator(replace(context, shared={}), dispatcher).graph
+        await self._load_searches(graph, fresh_run, offline_reason)
+        for search, _ in _list_searches(graph):
+            if search.first_error and not offline_reason:
+                raise Outage(f"query_generation: no query was written: {search.first_error}")
+
     async def _generate_queries(
         self, generator: QueryGenerator, context: BuildContext, dispatcher: Dispatcher
     ) -> None:
         experiment, dataset, run = self.experiment, self.dataset, self.initial_run
-        # The documents stand in for their queries, so that a wrong setting costs no call.
-        dataset.queries = generator.sources
-        dataset.set_judgments({})
-        self._build_evaluator(replace(context, shared={}), dispatcher)
         language = getattr(experiment.candidates, "language", "english")
         generation = await generator.generate_queries(context, dispatcher.map_items, language)
         run = create_run(experiment, dataset, run.limit, run.experiment_file)

@@ -1,7 +1,7 @@
 """Generated queries: the `[query_generation]` table, the sample of documents, and the calls."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -15,7 +15,10 @@ from harness.analysis.records import GeneratedQuery, GenerationMetadata
 from harness.backends.call import CallContext
 from harness.backends.session import PLACEHOLDER_MODEL, BackendClient
 from harness.core import InputError, Outage, Request, Snippet
+from harness.data.corpus import Corpus
 from harness.data.dataset import Dataset
+from harness.data.eligibility.rules import Scope
+from harness.data.fields import truncate_text
 from harness.data.queries import MODEL_WRITTEN, QUERIES, Query, read_queries_or_log
 from harness.rankers.calls import write_text
 from harness.rankers.llm.prompts import Prompt
@@ -25,8 +28,10 @@ from harness.rankers.settings import BuildContext
 from harness.rankers.tokenizer import Tokenizer
 from harness.statistics.descriptive import compute_mean
 
-GENERATOR_CONTEXT = CallContext("generator", "queries")
+# Rewritten queries would invalidate an audit, the holdout split and the pairs of `--against`.
+GENERATOR_CONTEXT = CallContext("generator", "queries", ignore_fresh=True)
 _EXAMPLES_PER_PROMPT, _MEASURED_EXAMPLES = 5, 200
+_PLACEHOLDER_WORDS = 50  # enough to find a document, and within an engine's clause limit
 _COPIED_SHARE = 0.8
 _MIN_COPIED_WORDS = 8  # a shorter phrase of a document, such as a name, is an ordinary query
 
@@ -78,12 +83,30 @@ class QueryGenerator:
                 sides are known only from the queries' text.
         """
         self._settings, self._dataset, self._limit = settings, dataset, limit
-        sources = _sample_sources(dataset, settings.queries, seed)
-        # Each has the id, the snippet and the scope of one document.
-        self.sources = sources if dataset.settings.holdout else sources[:limit]
-        self._omitted_count = len(sources) - len(self.sources)
-        dataset.counts["queries_beyond_limit"] = len(sources) - len(sources[:limit])
+        sample = _sample_documents(dataset, settings.queries, seed)
+        self._source_ids = sample if dataset.settings.holdout else sample[:limit]
+        self._omitted_count = len(sample) - len(self._source_ids)
+        dataset.counts["queries_beyond_limit"] = len(sample) - len(sample[:limit])
         self._examples = _read_examples(settings, dataset)
+        self._list_sources()  # refuses ambiguous restrictions
+
+    def list_placeholder_queries(self) -> list[Query]:
+        """A query for each sampled document, which a search engine should answer with it."""
+        return [
+            replace(source, text=truncate_text(source.text, _PLACEHOLDER_WORDS)[0])
+            for source in self._list_sources()
+        ]
+
+    def _list_sources(self) -> list[Query]:
+        """Each has the id, the snippet and the scope of one sampled document. A search engine's
+        hits may have added restrictions since the sample was drawn."""
+        corpus, sources = self._dataset.corpus, []
+        for document, scope in _derive_scopes(corpus, self._source_ids).items():
+            fields = {"tenant": scope.tenant} if scope.tenant else {}
+            sources.append(Query(document, self._dataset.get_snippet_text(document), scope, fields))
+        with corpus.table.translate_errors():
+            corpus.rules.check_derived_scopes({corpus.access[source.id] for source in sources})
+        return sources
 
     async def generate_queries(
         self, context: BuildContext, map_items: MapItems, language: str
@@ -94,16 +117,15 @@ class QueryGenerator:
         except InputError as error:
             raise InputError(f"query_generation: {error}") from None
         writer = _Writer(client, Prompt.from_name("write-query"), self._examples)
-        results = await map_items(
-            writer, GENERATOR_CONTEXT.system, self.sources, writer.write_query
-        )
+        sources = self._list_sources()
+        results = await map_items(writer, GENERATOR_CONTEXT.system, sources, writer.write_query)
         tokenize = Tokenizer(language, str).tokenize_text
         generation = GenerationMetadata(
             calls=[replace(call, reply="") for call, _ in results],  # a reply may be a copy
             simulated=client.connection.is_simulated,
             example_overlap=self._measure_example_overlap(tokenize),
         )
-        queries = list(self._filter_replies(results, generation, tokenize))
+        queries = list(self._filter_replies(sources, results, generation, tokenize))
         if not queries:
             summary = summarize_generation(generation)
             if summary.error:
@@ -122,6 +144,7 @@ class QueryGenerator:
 
     def _filter_replies(
         self,
+        sources: Sequence[Query],
         results: Sequence[_Written],
         generation: GenerationMetadata,
         tokenize: Callable[[str], list[str]],
@@ -129,7 +152,7 @@ class QueryGenerator:
         """Yields the queries to keep, and counts the others in `generation`."""
         split_words = Tokenizer("none", str).tokenize_text
         seen = {tuple(split_words(example)) for example in self._examples}
-        for source, (call, text) in zip(self.sources, results, strict=True):
+        for source, (call, text) in zip(sources, results, strict=True):
             if text is None:
                 continue
             words, scope = split_words(text), source.scope
@@ -188,33 +211,35 @@ def is_near_copy(words: Sequence[str], source_words: Sequence[str]) -> bool:
     return words == source_words or copied_count >= max(min_count, _COPIED_SHARE * len(words))
 
 
-def _sample_sources(dataset: Dataset, size: int, seed: int) -> list[Query]:
+def _sample_documents(dataset: Dataset, size: int, seed: int) -> list[str]:
     """A seeded sample, in which a parent has a second chunk only after every parent has one."""
-    corpus = dataset.corpus
-    scopes = {
-        access: scope
-        for access in set(corpus.access.values())
-        if access.allow_external and (scope := access.derive_scope()) is not None
-    }
-    documents = [d for d, text in corpus.texts.items() if text and corpus.access[d] in scopes]
-    if not documents:
-        raise InputError(
-            f"query_generation: no document of {corpus.table.name} can be sampled. Each is empty, "
-            "has allow_external: false, or is eligible for no query"
-        )
+    documents = list(_derive_scopes(dataset.corpus, dataset.corpus.texts))
     documents.sort(key=lambda document: hash_texts([str(seed), document]))
     chunk_counts, chunk_indices = Counter[str](), {}
     for document in documents:
         chunk_indices[document] = chunk_counts[parent := dataset.get_parent(document)]
         chunk_counts[parent] += 1
-    sources = []
-    for document in sorted(documents, key=chunk_indices.__getitem__)[:size]:
-        scope = scopes[corpus.access[document]]
-        fields = {"tenant": scope.tenant} if scope.tenant else {}
-        sources.append(Query(document, dataset.get_snippet_text(document), scope, fields))
-    with corpus.table.translate_errors():
-        corpus.rules.check_derived_scopes({corpus.access[source.id] for source in sources})
-    return sources
+    return sorted(documents, key=chunk_indices.__getitem__)[:size]
+
+
+def _derive_scopes(corpus: Corpus, documents: Iterable[str]) -> dict[str, Scope]:
+    """The scope of a query about each of `documents` that the writer may read."""
+    scope_by_access = {
+        access: scope
+        for access in set(corpus.access.values())
+        if access.allow_external and (scope := access.derive_scope()) is not None
+    }
+    scopes = {
+        document: scope_by_access[corpus.access[document]]
+        for document in documents
+        if corpus.texts.get(document) and corpus.access[document] in scope_by_access
+    }
+    if not scopes:
+        raise InputError(
+            f"query_generation: no document of {corpus.table.name} can be sampled. Each is empty, "
+            "has allow_external: false, or is eligible for no query"
+        )
+    return scopes
 
 
 def _read_examples(settings: QueryGenerationSettings, dataset: Dataset) -> list[str]:

@@ -319,10 +319,41 @@ def test_search_engine_is_the_first_stage():
             "body": body,
         }
         result = harness.run(experiment, "out")
-        assert {body["query"]["match"]["text"] for body in engine.bodies} == {
-            r.text for r in result.records
-        }
+        expected_texts = {r.text for r in result.records} | {d["text"] for d in documents}
+        assert {body["query"]["match"]["text"] for body in engine.bodies} == expected_texts
         assert "guide explains" in run_cli("show", "out", result.records[0].id).out
+
+
+def test_restrictions_that_only_the_search_engine_has_apply_to_the_writer():
+    restrictions = [{"allow_external": False}, {"deleted": True}, {"tenant": "acme"}, {}]
+    hits = [create_document(index, **fields) for index, fields in enumerate(restrictions)]
+    model, is_available = Model(), False
+
+    def search_documents(query_text, depth):
+        if not is_available:
+            raise Outage("the engine is down")
+        return hits
+
+    experiment = create_experiment(model, [create_document(index) for index in range(4)])
+    experiment["candidates"] = {"function": search_documents, "depth": 4}
+    with pytest.raises(Outage, match="no query was written: the search failed"):
+        harness.run(experiment)
+    assert not model.requests
+    is_available = True
+    harness.run(experiment, "out")
+    assert sorted(model.source_ids) == ["d2", "d3"]
+    assert read_saved_queries()["d2"]["tenant"] == "acme"
+    assert harness.run(experiment, offline=True).complete
+
+
+def test_fresh_run_keeps_the_queries_so_that_drift_can_be_measured():
+    model = Model(lambda text: f"{text.split()[0]} guide variant{len(model.requests)}")
+    experiment = create_experiment(model, queries=4)
+    harness.run(experiment, "out")
+    model.requests.clear()
+    result = harness.run(experiment, fresh=True, against="out")
+    assert result.summary["earlier_run"]["paired_queries"] == 4
+    assert {request.job for request in model.requests} == {"rank", "grade"}
 
 
 def test_result_is_served_with_corpus_statistics():

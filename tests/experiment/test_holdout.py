@@ -79,6 +79,20 @@ def test_no_call_or_file_has_a_held_out_query(mock_llm):
     assert run_cli("show", "out", min(hidden_ids)).status == 2
 
 
+def test_search_engine_gets_only_the_queries_of_one_side():
+    searched_texts = set()
+
+    def search_documents(query_text, depth):
+        searched_texts.add(query_text)
+        return [{"id": f"q{query_text.split()[1]}d{index}", "text": "text"} for index in range(4)]
+
+    experiment = create_experiment() | {"candidates": {"function": search_documents, "depth": 4}}
+    for is_holdout in False, True:
+        searched_texts.clear()
+        result = harness.run(experiment, "out", holdout=is_holdout)
+        assert searched_texts == {record.text for record in result.records}
+
+
 def test_each_result_survives_a_run_on_the_other_side():
     toml = write_data(queries=20, depth=4).replace("[dataset]", "[dataset]\nholdout = 0.4")
     assert "out/holdout/report.html" in run_toml(toml, "--holdout")[0].out

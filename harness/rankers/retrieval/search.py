@@ -153,9 +153,13 @@ class SearchRetriever(Retriever):
         if self._snapshots != stored:
             self._store.save_snapshots(self._snapshots, self._dataset.corpus.has_file)
 
+    @property
+    def first_error(self) -> str | None:
+        return next(iter(self._errors.values()), None)
+
     def require_snapshots(self) -> None:
         """Raises InputError if a search has no result, since a plan would omit its calls."""
-        if error := next(iter(self._errors.values()), None):
+        if error := self.first_error:
             raise InputError(f"{self._name}: the calls cannot be counted, because {error}")
 
     def add_documents(self) -> None:
