@@ -45,7 +45,8 @@ _RETURNED_MEMBERS = {
     Plan: "parts queries cap_usd",
     Scores: "table per_query means versus_baseline notes",
     ClickJudgments: "labels queries qrels audit manifest",
-    Ranking: "order kept fell_back error is_late is_skipped latency_ms cost_usd calls rounds",
+    Ranking: "order scores kept fell_back error is_late is_skipped latency_ms cost_usd calls "
+    "rounds",
     Page: "order group explored propensity build_impressions",
     SuccessRate: "promoted broken untested",
     **{

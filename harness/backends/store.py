@@ -1,6 +1,17 @@
 """The call store: paid replies and local models' outputs, in one SQLite file.
 
-The store contains the hash of a prompt, never the prompt. The `calls` table is append-only.
+The store contains the hash of a prompt, never the prompt. Its directory has its own
+`.gitignore`. Concurrent runs can share it on a local disk, although each may pay for a call that
+both need at once. A full disk stops the run and keeps what was stored, and a damaged store is
+left untouched. SQLite's `user_version` is the format.
+
+- `calls` is append-only, and maps a SHA-256 of the settings and the request to the reply as
+  JSON. A rejected request is sent again on each run, and a timeout after `timeout_s` rises or
+  `concurrency` falls.
+- `vectors` holds embeddings and pair scores as little-endian 32-bit floats, and local models'
+  revisions, latencies and truncation counts as JSON.
+- `evaluations` holds hashes of each system's settings, queries and rankings, from which
+  `--holdout` counts systems.
 """
 
 import json

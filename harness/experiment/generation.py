@@ -43,6 +43,24 @@ type MapItems = Callable[
 
 
 class QueryGenerationSettings(Settings):
+    """A model writes one query from the first `snippet_words` words of each sampled document.
+
+    The query gets that document's tenant and groups. A document is never sampled if it has
+    `allow_external: false`, or is eligible for no query. Every parent gets one chunk before any
+    gets a second. The source document has no grade but the judge's. With a search engine, each
+    run first searches for the start of each sampled document, and applies the restrictions of
+    the hits. A document that the search misses has only those of the corpus file.
+
+    A reply is dropped if it is empty, has several lines, has the words of an earlier query or of
+    an example, or is a near copy. A near copy has 80% of its words in phrases of the document,
+    and those make up eight words or 80% of the document.
+
+    `--fresh` keeps the queries, so change `seed` for another sample. The result keeps them even
+    if a source document is restricted later, and their ids mark them as model-written. With
+    `dataset.holdout`, every query is written even under `--limit`, and only `--holdout` saves
+    the held-out ones.
+    """
+
     backend: str = ""
     """The chat backend that writes the queries. It may be omitted if there is only one."""
     queries: PositiveInt = 200

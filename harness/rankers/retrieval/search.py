@@ -342,7 +342,27 @@ class SearchOptions(NodeSettings):
 
 
 class SearchCandidatesSettings(SearchOptions, CandidatesSettings):
-    """The results of a search engine, which also supplies the documents."""
+    """The results of a search engine, which also supplies the documents.
+
+    **Hits.** A hit's id is its `_id`, unless `dataset.columns.document_id` names a field, and
+    its `_source` is read like a corpus record. An id with two different texts or tenants is
+    refused, as is a `_source` filter that could hide an eligibility field. With a corpus file,
+    that file's text is used, and the restrictions of both sources apply. Without one, `bm25`
+    takes its term statistics from the retrieved documents, `scope = "corpus"` is unavailable,
+    and run files cannot be combined with a reranker or a judge.
+
+    **Retries.** A search that fails or returns partial results three times leaves the run
+    incomplete. Of a function's exceptions, only an `Outage` has its message shown, because
+    another could contain a key. If eligibility leaves too few hits, the search is repeated with
+    up to 16 times `depth`, at most 10,000. If the engine refuses that size, the first page is
+    kept.
+
+    **Snapshots.** Each run and dry run repeats its searches, and replaces a snapshot in which a
+    document has disappeared, or changed its text or restrictions. A change of rank replaces
+    nothing. `report` and `show` also repeat the searches. With `--offline`, or if the engine
+    does not answer, the run replays stored calls and sends none. Only functions with `external =
+    false` then get the text, and the result keeps no text or reply.
+    """
 
     @override
     def get_kind(self, dataset: Dataset) -> str:
