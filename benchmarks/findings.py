@@ -59,6 +59,9 @@ BIASED = {
     "length weight 0.25": Scenario(length_weight=0.25),
     "length weight 0.5": Scenario(length_weight=0.5),
     "length weight 0.5, with a pool of top 10s": Scenario(length_weight=0.5, labels="pool"),
+    "length weight 0.5, with longer relevant documents, half of them unjudged": Scenario(
+        length_weight=0.5, relevant_length_shift=0.2, labels="relevant"
+    ),
     "length weight 1, as in its first stage": Scenario(
         length_weight=1, first_stage_length_weight=1
     ),

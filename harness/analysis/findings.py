@@ -77,22 +77,26 @@ def _iter_slice_tests(
     values, baseline_values = (
         np.array(get_metric_values(n, run.headline.name, run.records)) for n in (name, run.baseline)
     )
-    gains = values - baseline_values
+    gains, label = values - baseline_values, summary.get_label(name)
     for field, variable, groups in slicings:
-        for value, indices in groups.items():
+        for index, (value, indices) in enumerate(groups.items()):
             if not _MIN_SLICE_SIZE <= len(indices) <= len(gains) - _MIN_SLICE_SIZE:
                 continue
+            if variable == BASELINE_SCORE and 0 < index < len(groups) - 1:
+                continue  # the other queries have both lower and higher scores
             mask = np.zeros(len(gains), dtype=bool)
             mask[indices] = True
             inside, outside = gains[mask].mean(), gains[~mask].mean()
             side = 1 if inside > outside else -1
-            p = _test_slice(side * gains, mask)
+            p, verb, sign = _test_slice(side * gains, mask), "gains", "+"
+            # These variables bound the possible gain, so its size varies for any better system.
+            is_bounded = variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS) and inside * outside >= 0
             if variable == BASELINE_SCORE:
                 # Regression to the mean is at most complete: the system's score is then unrelated
-                # to the baseline's. So that score must itself differ in the gain's direction.
-                p = max(p, _test_slice(side * values, mask))
-            if variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS) and inside * outside >= 0:
-                p = 1  # they bound the possible gain, so its size varies for any better system
+                # to the baseline's. So that score is tested and stated, since the gain includes it.
+                p, verb, sign = max(p, _test_slice(side * values, mask)), "scores", ""
+                inside, outside = values[mask].mean(), values[~mask].mean()
+                is_bounded &= (side > 0) == (index > 0)  # no bound reverses the baseline's trend
             phrase = (
                 _SLICE_PHRASES[variable].format(value)
                 if variable
@@ -103,9 +107,9 @@ def _iter_slice_tests(
                 kind="slice",
                 field=field,
                 value=value,
-                p=p,
-                text=f"{summary.get_label(name)} gains {inside:+.3f} {phrase}, "
-                f"and {outside:+.3f} elsewhere",
+                p=1 if is_bounded else p,
+                text=f"{label} {verb} {inside:{sign}.3f} {phrase}, "
+                f"and {outside:{sign}.3f} elsewhere",
             )
 
 

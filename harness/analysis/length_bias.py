@@ -10,8 +10,6 @@ from harness.analysis.records import QueryRecord, Run
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.paired import Floats
 
-_RELEVANCE_P = 0.01  # below it, length predicts relevance
-
 
 def measure_length_bias(name: str, run: Run) -> LengthBias | None:
     """Compares the order of the system `name` with length, in pairs of documents of equal grade.
@@ -25,7 +23,9 @@ def measure_length_bias(name: str, run: Run) -> LengthBias | None:
         return None
     tables = np.stack([_tabulate_input(record, name, run) for record in records], axis=1)
     lengths, ranks, scores, grades = tables
-    grades = _select_comparable_grades(grades, lengths, run)
+    is_unjudged = ~(grades >= 0) & ~np.isnan(lengths)
+    relevance_preference = _measure_relevance_preference(lengths, grades > 0, is_unjudged)
+    grades = _select_comparable_grades(grades, is_unjudged, run)
     # In each pair, the first document precedes the second in the input.
     first, second = np.triu_indices(LENGTH_DEPTH, 1)
     input_signs = np.sign(lengths[:, first] - lengths[:, second])  # 1 if the longer one is first
@@ -36,6 +36,10 @@ def measure_length_bias(name: str, run: Run) -> LengthBias | None:
     if not len(preferences):
         return None
     side = 1 if preferences.mean() > 0 else -1
+    # Some unjudged documents are relevant, so up to half of their pairs have unequal grades.
+    margin = max(0, side * relevance_preference) / 2
+    margins = margin * (is_unjudged[:, first] | is_unjudged[:, second])
+    excess = _average_rows(side * signs - margins, is_pair)
     opposed = _average_rows(signs, is_pair & (input_signs == -side))
     own_p = min(map(_test_positive, (side * (preferences - input_preferences), side * opposed)))
     return LengthBias(
@@ -43,7 +47,7 @@ def measure_length_bias(name: str, run: Run) -> LengthBias | None:
         input_longer_first_rate=(1 + float(input_preferences.mean())) / 2,
         queries=len(preferences),
         # One factor of 2 is for the two sides, and the other for the two tests of `own_p`.
-        p_uncorrected=min(1, 2 * max(_test_positive(side * preferences), 2 * own_p)),
+        p_uncorrected=min(1, 2 * max(_test_positive(excess), 2 * own_p)),
     )
 
 
@@ -63,22 +67,27 @@ def _tabulate_input(record: QueryRecord, name: str, run: Run) -> Floats:
     return table
 
 
-def _select_comparable_grades(grades: Floats, lengths: Floats, run: Run) -> Floats:
-    """Returns `grades`, by query and input rank, with NaN for each document that must not count."""
-    is_unjudged = ~(grades >= 0) & ~np.isnan(lengths)
-    has_only_relevant = all(g > 0 for record in run.records for g in record.grades.values())
-    if has_only_relevant and not run.has_pooled_labels:
-        # Unlisted documents are then not relevant, except those that the judgments missed. These
-        # would look like a bias if length predicts relevance.
-        signs = np.sign(lengths[:, :, None] - lengths[:, None, :]).reshape(len(grades), -1)
-        is_pair = ((grades > 0)[:, :, None] & is_unjudged[:, None, :]).reshape(len(grades), -1)
-        means = _average_rows(signs, is_pair & ~np.isnan(signs))
-        is_predictive = 2 * min(_test_positive(means), _test_positive(-means)) < _RELEVANCE_P
-        return np.where(is_unjudged, np.nan if is_predictive else 0, grades)
-    # Below the input's top, a pool has a document because some system promoted it. That selection
-    # would attribute one system's preference, reversed, to the others.
-    is_selected = is_unjudged.any(axis=1)[:, None] & (np.arange(LENGTH_DEPTH) >= run.pool_depth)
-    return np.where(is_unjudged | is_selected, np.nan, grades)
+def _measure_relevance_preference(
+    lengths: Floats, is_relevant: NDArray[np.bool_], is_unjudged: NDArray[np.bool_]
+) -> float:
+    """From -1 to 1: how much more often a relevant document is longer than an unjudged one."""
+    signs = np.sign(lengths[:, :, None] - lengths[:, None, :])
+    signs = signs[is_relevant[:, :, None] & is_unjudged[:, None, :] & (np.abs(signs) == 1)]
+    return float(signs.mean()) if len(signs) else 0
+
+
+def _select_comparable_grades(grades: Floats, is_unjudged: NDArray[np.bool_], run: Run) -> Floats:
+    """Returns `grades`, by query and input rank, with NaN for each document that must not count.
+
+    An unjudged document has grade 0, as in the metrics, unless its query's labels are a pool. Below
+    the input's top, a pool has a document because some system promoted it. That selection would
+    attribute one system's preference, reversed, to the others.
+    """
+    is_top = np.arange(LENGTH_DEPTH) < run.pool_depth
+    is_top_judged = ~is_unjudged[:, is_top].any(axis=1)
+    is_pool = is_unjudged.any(axis=1) & (is_top_judged | run.has_pooled_labels)
+    is_excluded = is_pool[:, None] & (is_unjudged | ~is_top)
+    return np.where(is_excluded, np.nan, np.where(is_unjudged, 0, grades))
 
 
 def _average_rows(values: Floats, mask: NDArray[np.bool_]) -> Floats:

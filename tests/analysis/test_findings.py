@@ -19,6 +19,7 @@ from benchmarks.findings import (
     simulate_run,
 )
 from harness.analysis.diagnosis import slice_queries, summarize_slices
+from harness.analysis.length_bias import measure_length_bias
 from harness.rankers.tokenizer import count_words
 from tests.helpers import run_cli, run_toml, write_data, write_lines
 
@@ -93,6 +94,26 @@ def test_regression_to_the_mean_is_in_the_table_but_is_no_finding():
     low, _, high = (group.systems["a"] for group in slices["baseline_score"].values())
     assert low.ci95[0] > 0 > high.ci95[1]
     assert compute_findings(run) == []
+
+
+def list_findings_of_scores(baseline_scores, scores):
+    run = simulate_run(Scenario(), len(scores), np.random.default_rng(0))
+    for record, baseline_score, score in zip(run.records, baseline_scores, scores, strict=True):
+        for name, entry in record.entries.items():
+            entry.metrics[run.headline.name] = score if name == "a" else baseline_score
+    return [finding.text for finding in compute_findings(run) if finding.field == "baseline_score"]
+
+
+def test_retrieval_misses_do_not_make_the_middle_range_a_finding():
+    """Both systems score 0 on a miss, and their other scores have one distribution."""
+    scores = np.random.default_rng(0).choice([0.6, 1], (2, 400))
+    scores[:, :130] = 0
+    assert list_findings_of_scores(*scores) == []
+
+
+def test_loss_only_where_the_baseline_is_good_is_stated_without_a_gain():
+    texts = list_findings_of_scores([0.4, 0.6, 1] * 30, [0.4, 0.6, 0.1] * 30)
+    assert texts == ["a scores 0.100 where the baseline scores 1, and 0.500 elsewhere."]
 
 
 def test_length_bias_is_stated_in_every_view():
@@ -185,6 +206,14 @@ def test_worst_queries_of_a_released_result():
     directory = Path(__file__).parents[1] / "compatibility" / "release-dd2afc2" / "learned"
     frame = harness.load(directory).find_worst_queries(2, "candidates")
     assert list(frame["expected_grade"] > frame["actual_grade"].fillna(0)) == [True, True]
+
+
+def test_one_irrelevant_judgment_does_not_exclude_the_unjudged_documents():
+    run = simulate_run(Scenario(length_weight=0.5, labels="relevant"), 40, np.random.default_rng(0))
+    expected = measure_length_bias("a", run)
+    run.records[0].grades["absent"] = 0
+    assert measure_length_bias("a", run) == expected
+    assert expected.queries == 40
 
 
 @pytest.mark.slow
