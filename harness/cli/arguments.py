@@ -170,7 +170,10 @@ def _add_service_options(parser: ArgumentParser) -> None:
     add("--port", type=_parse_port, default=8000, help=help_text)
     help_text = "the environment variable with the key that clients must send as a bearer token"
     add("--api-key-env", metavar="NAME", help=help_text)
-    help_text = "the time limit of a query; required if the system was evaluated without one"
+    help_text = (
+        "the time limit of a query (default: the evaluated one, or else the longer of 5000 and "
+        "twice the p99 latency)"
+    )
     add("--deadline-ms", type=float, metavar="N", help=help_text)
     help_text = "a spend cap for the life of the process, beyond which every query falls back"
     add("--max-usd", type=float, metavar="X", help=help_text)

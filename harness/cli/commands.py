@@ -223,9 +223,11 @@ def serve_result(
         check_installed(module, "serve")
     from harness.serving.server import run_service
 
-    def print_address(url: str) -> None:
-        mode = " in shadow mode, with the log shadow.jsonl," if options["shadow"] else ""
-        print_message(f"Serving {directory}{mode} at {url}")
+    def print_address(url: str, deadline_ms: float) -> None:
+        mode = " in shadow mode, logged to shadow.jsonl," if options["shadow"] else ""
+        print_message(
+            f"Serving {directory}{mode} with a deadline of {deadline_ms:,.0f} ms at {url}"
+        )
 
     explicit_options = {name: value for name, value in options.items() if value is not None}
     run_service(directory, host, port, api_key_env, print_address, **explicit_options)

@@ -84,6 +84,7 @@ class LiveRun(PipelineRun):
 
     cascade: Cascade
     start_time: float
+    reserve_s: float = 0  # of the query's deadline, for the caller's own work
     blocked: dict[str, Ranking] = field(default_factory=dict)  # results of open circuits, by stage
     scope: FunctionScope | None = field(default_factory=get_function_scope)  # of the caller
     started_names: list[str] = field(default_factory=list)  # the stages that had time left
@@ -112,7 +113,7 @@ class LiveRun(PipelineRun):
         stage_start_time = self.start_time + self._sum_latency(self._wall_ms) / 1000
         limits = [
             (stage_start_time - self._sum_latency(stage.upstream) / 1000, stage.deadline_ms),
-            (self.start_time, self.cascade.deadline_ms),
+            (self.start_time - self.reserve_s, self.cascade.deadline_ms),
         ]
         deadlines = [Deadline(start_time, limit_ms) for start_time, limit_ms in limits if limit_ms]
         deadline = min(deadlines, key=lambda item: item.remaining_s, default=None)

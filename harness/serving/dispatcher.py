@@ -127,9 +127,13 @@ class QueryDispatcher:
         names = [stage.name for stage in self.worker.cascade.stages]
         self.monitor = Monitor(names, settings.circuit_failures, settings.circuit_cooldown_s)
 
-    def start_query(self, parsed: ParsedQuery, start_time: float) -> PendingQuery:
-        deadline = Deadline(start_time, self.worker.deadline_ms)
+    def start_query(
+        self, parsed: ParsedQuery, start_time: float, reserve_s: float = 0
+    ) -> PendingQuery:
+        """The query ends `reserve_s` before its deadline."""
+        deadline = Deadline(start_time - reserve_s, self.worker.deadline_ms)
         run = self.worker.cascade.create_run(parsed.ranking_input, start_time)
+        run.reserve_s = reserve_s
         run.blocked = self.monitor.block_stages(deadline.limit_ms)
         if (blocked := run.blocked.get(run.cascade.stages[0].name)) and blocked.has_failed:
             future = Future[Ranking | None]()  # the backend may be blocking the worker's loop
@@ -191,5 +195,5 @@ class QueryDispatcher:
         default = late if is_unfinished else None
         self.monitor.record_stages({name: run.rankings.get(name, default) for name in names})
         self.monitor.record_query(ranking)
-        latency_ms = (time.monotonic() - deadline.start_time) * 1000
+        latency_ms = (time.monotonic() - run.start_time) * 1000
         return replace(ranking, order=parsed.restore_ids(ranking.order), latency_ms=latency_ms)

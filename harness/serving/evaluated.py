@@ -1,6 +1,7 @@
 """Rebuilds a system from a saved result."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -37,8 +38,10 @@ class EvaluatedSystem:
         overrides: Mapping[str, Any],
         backends: Mapping[str, Backend | Mapping[str, Any]],
         base_directory: str | Path | None,
+        min_default_deadline_ms: float | None,
     ) -> None:
-        """The parameters are those of `Reranker.from_result`."""
+        """The parameters are those of `Reranker.from_result`. With `min_default_deadline_ms`, a
+        system without a deadline gets that, or twice its p99 latency if that is longer."""
         result = load_result(directory)
         self._run, decision = result.run, result.typed_summary.decision
         if not (name := name or (decision and decision.system) or None):
@@ -55,6 +58,11 @@ class EvaluatedSystem:
         self.dataset_table: dict[str, Any] = self._run.dataset_table
         if words := overrides.get("snippet_words"):  # it is the earlier stages' default too
             self.dataset_table = self.dataset_table | {"snippet_words": words}
+        systems = result.typed_summary.systems
+        if min_default_deadline_ms and not self._run.tables[name].get("deadline_ms"):
+            p99_ms = systems[name].latency_ms.p99 or 0
+            default_ms = max(min_default_deadline_ms, math.ceil(2 * p99_ms))
+            overrides = {"deadline_ms": default_ms, **overrides}
         self._systems = self._load_cascade(name, overrides)
         self._prompts = {
             stage: system.metadata["prompt"]
@@ -62,11 +70,7 @@ class EvaluatedSystem:
             if "prompt" in system.metadata and not (stage == name and "prompt" in overrides)
         }
         if not self._systems[name].deadline_ms:
-            raise InputError(
-                f"system '{name}' was evaluated without a deadline: pass deadline_ms "
-                "(--deadline-ms)"
-            )
-        systems = result.typed_summary.systems
+            raise InputError(f"system '{name}' was evaluated without a deadline: pass deadline_ms")
         cutoffs = {stage: system.cutoff for stage, system in systems.items() if system.cutoff}
         self._count_kept: CutoffFunction | None = None
         if name in cutoffs:

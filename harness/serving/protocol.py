@@ -105,7 +105,9 @@ def _parse_json(content: bytes) -> Json:
         raise InputError(f"the body is not valid JSON: {name} is not a JSON value")
 
     try:
-        body = json.loads(content.decode("utf-8-sig"), parse_constant=reject_constant)
+        # Other threads can take the GIL only in Python code, such as this `object_hook`.
+        text = content.decode("utf-8-sig")
+        body = json.loads(text, parse_constant=reject_constant, object_hook=lambda item: item)
     except UnicodeDecodeError as error:
         raise InputError(f"the body is not valid JSON: byte {error.start} is not UTF-8") from None
     except ValueError as error:  # its message has a position, and no content

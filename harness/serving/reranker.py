@@ -37,6 +37,7 @@ class Reranker:
     backend does, a query returns a permutation of its eligible snippets by its deadline."""
 
     _is_closed: bool = False
+    _min_default_deadline_ms: float | None = None  # without it, `from_result` has no default
 
     def __init__(
         self,
@@ -83,7 +84,12 @@ class Reranker:
         service_table, snippet_table, system_table = _split_options(options)
         with suggest_keywords(_KEYWORDS):
             evaluated = EvaluatedSystem(
-                Path(directory), system, system_table, backends or {}, base_directory
+                Path(directory),
+                system,
+                system_table,
+                backends or {},
+                base_directory,
+                cls._min_default_deadline_ms,
             )
         reranker = cls.__new__(cls)
         reranker._open(
@@ -214,14 +220,13 @@ class Reranker:
         tenant: object,
         groups: object,
         query_fields: object,
-        start_time: float | None = None,
     ) -> PendingQuery:
         with self._get_lock():
             if self._is_closed:
                 raise InputError("the Reranker is closed")
             if self._dispatcher.worker.process_id != os.getpid():  # a fork copies no thread
                 self._dispatcher = self._create_dispatcher()
-        start_time = start_time or time.monotonic()
+        start_time = time.monotonic()
         parsed = self._reader.parse_query(query, snippets, tenant, groups, query_fields)
         with join_function_scope(query, parsed.ranking_input.snippets):
             return self._dispatcher.start_query(parsed, start_time)

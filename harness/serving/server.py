@@ -10,12 +10,14 @@ import math
 import os
 import signal
 import socket
+import sys
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from contextvars import ContextVar
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,12 +30,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from harness._utils.concurrency import run_in_thread
 from harness._utils.formatting import escape_control_characters
 from harness.backends.errors import resembles_key
 from harness.core import InputError
-from harness.serving.protocol import MAX_BODY_BYTES, Json, parse_request
-from harness.serving.reranker import Reranker
+from harness.rankers.ranking import Ranking
+from harness.serving.dispatcher import PendingQuery
+from harness.serving.protocol import MAX_BODY_BYTES, Json, RerankRequest, parse_request
+from harness.serving.reranker import DEFAULT_DEADLINE_MS, Reranker
 
 RERANK_PATHS = ("/rerank", "/v1/rerank", "/v2/rerank")
 _LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30)
@@ -41,48 +47,86 @@ _GAUGE_NAMES = ("circuit_open", "unconfirmed_usd")  # the other counters never d
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
 _SHUTDOWN_TIMEOUT_S = 5  # beyond the deadline, for a client that is slow to send or to read
 _WARNING_INTERVAL_S = 60
+_RESPONSE_MS = 1  # the CPU time to end a query and write its response, with a margin
+_MAX_RESERVE_SHARE = 0.25  # of the deadline
+_MAX_INLINE_BYTES = 100_000  # a larger body is parsed in a thread, or it would block the event loop
+_SWITCH_INTERVAL_S = 0.001  # the event loop waits this long for the GIL after each system call
+_arrival_time = ContextVar[float]("arrival_time")  # by `time.monotonic`
 _logger = logging.getLogger("harness")
 
 
 class HttpReranker(Reranker):
     """Answers the bodies of rerank requests."""
 
+    _min_default_deadline_ms = DEFAULT_DEADLINE_MS
     _next_warning_time: float = 0
+    _in_flight_count: int = 0
 
     @cached_property
     def _start_lock(self) -> asyncio.Lock:
         return asyncio.Lock()
 
     @property
-    def deadline_s(self) -> float:
-        return self._dispatcher.worker.deadline_ms / 1000
+    def deadline_ms(self) -> float:
+        return self._dispatcher.worker.deadline_ms
 
-    async def answer_request(self, content: bytes) -> Json:
+    async def answer_request(self, content: bytes, arrival_time: float) -> Json:
         """Raises InputError for a bad request. A model's failure gives the fallback order."""
-        start_time = time.monotonic()
-        # One query starts in each iteration of the event loop. In a burst, the other requests are
-        # read in between, so that their deadlines include their time in the queue.
-        async with self._start_lock:
-            await asyncio.sleep(0)
+        # Responses are written one at a time, so those of a burst cannot all wait for the deadline.
+        reserve_ms = min(
+            self._in_flight_count * _RESPONSE_MS, self.deadline_ms * _MAX_RESERVE_SHARE
+        )
+        request_id = str(uuid.uuid4())
+        start_request = partial(
+            self._start_request, content, request_id, arrival_time, reserve_ms / 1000
+        )
+        self._in_flight_count += 1
+        try:
+            # One query starts in each iteration of the event loop, so that the other requests of a
+            # burst are read in between.
+            async with self._start_lock:
+                await asyncio.sleep(0)
+            is_large = len(content) > _MAX_INLINE_BYTES
+            request, ranking = await run_in_thread(start_request) if is_large else start_request()
+            if isinstance(ranking, PendingQuery):
+                ranking = await self._dispatcher.wait_for_query_async(ranking)
+        finally:
+            self._in_flight_count -= 1
+        if ranking.fell_back and arrival_time >= self._next_warning_time:
+            self._next_warning_time = arrival_time + _WARNING_INTERVAL_S
+            _logger.warning("a query fell back: %s", _describe_fallback(ranking))
+        return request.format_response(request_id, ranking)
+
+    def _start_request(
+        self, content: bytes, request_id: str, arrival_time: float, reserve_s: float
+    ) -> tuple[RerankRequest, PendingQuery | Ranking]:
+        """In shadow mode, the ranking is known at once."""
         request = parse_request(
             content, self._reader.find_id_key, requires_ids=bool(self._shadow_log)
         )
-        body, request_id = request.body, str(uuid.uuid4())
-        query, records = body["query"], request.records
+        body, query, records = request.body, request.body["query"], request.records
         scope = body.get("tenant"), body.get("groups") or (), body.get("query_fields")
         try:
             if self._shadow_log:
-                ranking = self._run_in_shadow(query, records, *scope, request_id)
-            else:
-                pending = self._start_query(query, records, *scope, start_time)
-                ranking = await self._dispatcher.wait_for_query_async(pending)
+                return request, self._run_in_shadow(query, records, *scope, request_id)
+            parsed = self._reader.parse_query(query, records, *scope)
+            return request, self._dispatcher.start_query(parsed, arrival_time, reserve_s)
         except InputError as error:
             raise InputError(request.redact_message(str(error))) from None
-        if ranking.error and start_time >= self._next_warning_time:
-            self._next_warning_time = start_time + _WARNING_INTERVAL_S
-            cause = ranking.error.partition(":")[0]  # the provider's own text could quote the query
-            _logger.warning("a query fell back: %s", escape_control_characters(cause))
-        return request.format_response(request_id, ranking)
+
+
+def _describe_fallback(ranking: Ranking) -> str:
+    """Omits the provider's own text, which could quote the query."""
+    cause = (ranking.error or "a reply was invalid, or a call was rejected").partition(":")[0]
+    return escape_control_characters(cause.removesuffix(", after"))
+
+
+class _TimedProtocol(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+    """Records when a request is read. In a burst, its handler starts after all are read."""
+
+    def data_received(self, data: bytes) -> None:
+        _arrival_time.set(time.monotonic())  # the handler's task copies this context
+        super().data_received(data)
 
 
 class Service:
@@ -107,15 +151,17 @@ class Service:
         routes = [Route(path, self._handle_rerank, methods=["POST"]) for path in RERANK_PATHS]
         routes += [Route("/health", self._get_health), Route("/metrics", self._get_metrics)]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _handle_http_error})
+        deadline_s = math.ceil(self._reranker.deadline_ms / 1000)
         config = uvicorn.Config(
             app,
+            http=_TimedProtocol,
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,  # a URL can hold a query or a key
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=math.ceil(self._reranker.deadline_s) + _SHUTDOWN_TIMEOUT_S,
+            timeout_graceful_shutdown=deadline_s + _SHUTDOWN_TIMEOUT_S,
         )
         return uvicorn.Server(config)
 
@@ -137,12 +183,12 @@ class Service:
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _handle_rerank(self, request: Request) -> Response:
-        start_time = time.monotonic()
+        arrival_time = _arrival_time.get()
         try:
             self._authorize_request(request)
             content = await _read_body(request)
-            response = _create_response(await self._reranker.answer_request(content))
-            self._latency_histogram.observe(time.monotonic() - start_time)
+            response = _create_response(await self._reranker.answer_request(content, arrival_time))
+            self._latency_histogram.observe(time.monotonic() - arrival_time)
         except HTTPException as error:
             response = await _handle_http_error(request, error)
         except InputError as error:
@@ -212,7 +258,7 @@ def run_service(
     host: str,
     port: int,
     api_key_env: str | None,
-    on_ready: Callable[[str], None],
+    on_ready: Callable[[str, float], None],
     **options: Any,
 ) -> None:
     """Serves until SIGTERM or Ctrl-C, then finishes the pending queries and the shadow log.
@@ -222,7 +268,7 @@ def run_service(
         host: The address or name to listen on.
         port: The TCP port. With 0, the operating system selects one.
         api_key_env: The environment variable that holds the clients' key.
-        on_ready: Gets the base URL, once local models are loaded and the port is open.
+        on_ready: Gets the base URL and the deadline in milliseconds, once the service is ready.
         **options: The keywords of `Reranker.from_result`.
     """
     api_key = None if api_key_env is None else _read_api_key(api_key_env)
@@ -238,9 +284,11 @@ def run_service(
         # After its shutdown, uvicorn raises the signal again, which would end the process before
         # the shadow log is complete.
         signal.signal(signal.SIGTERM, server.handle_exit)
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         gc.freeze()  # a full collection of the loaded objects would stall every request
         address, bound_port = listener.getsockname()[:2]
-        on_ready(f"http://{f'[{address}]' if ':' in address else address}:{bound_port}")
+        url = f"http://{f'[{address}]' if ':' in address else address}:{bound_port}"
+        on_ready(url, reranker.deadline_ms)
         try:
             server.run([listener])
         finally:

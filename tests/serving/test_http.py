@@ -1,5 +1,6 @@
 """`rerank-harness serve`, over real sockets on loopback."""
 
+import asyncio
 import json
 import math
 import os
@@ -21,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
-from harness.serving.protocol import MAX_BODY_BYTES, compute_relevance_scores
+from harness.serving.protocol import MAX_BODY_BYTES, compute_relevance_scores, parse_request
 from harness.testing import perfect_judge
 from helpers import read_run_file, run_cli, write_data
 
@@ -70,7 +71,6 @@ def result_directory(tmp_path_factory):
         "ids": create_system("score_ids"),
         "reversed": create_system("reverse_order"),
         "cascade": create_system("score_grades", after="reversed", depth=5),
-        "unbounded": create_system("reverse_order", deadline_ms=None),
     }
     directory = tmp_path_factory.mktemp("served")
     run_experiment(directory, systems, cutoff={"min_recall": 0.9})
@@ -150,7 +150,7 @@ def test_response_maps_results_to_request_indices(start_service):
     body = post_request(client, documents, top_n=3, return_documents=True).json()
     texts = [result["document"]["text"] for result in body["results"]]
     assert (texts, body["kept"]) == (["b 5", "c 4", "half \ud83d 3"], 2)
-    assert post_request(client, documents, top_n=1).json()["kept"] == 1
+    assert post_request(client, documents, top_n=1).json()["kept"] == 1  # it can slice `results`
     assert get_indices(post_request(client, [], top_n=0)) == []
     assert get_indices(post_request(client, ["only"], top_n=5)) == [0]
 
@@ -316,7 +316,6 @@ def test_unusable_options_are_refused_at_startup(result_directory, monkeypatch):
             ((result_directory, "--api-key-env", "EMPTY_KEY"), "EMPTY_KEY is unset or empty"),
             ((result_directory, "--api-key-env", "UNSET_KEY"), "UNSET_KEY is unset or empty"),
             ((result_directory, "--api-key-env", f"sk-{SECRET * 4}"), "variable is unset"),
-            ((result_directory, "--system", "unbounded"), "--deadline-ms"),
             ((result_directory, "--system", "grades", "--deadline-ms", "nan"), "deadline_ms"),
             ((result_directory, "--system", "grades", "--max-usd", "nan"), "max_usd"),
             (("out",), "recommends no system"),
@@ -324,6 +323,71 @@ def test_unusable_options_are_refused_at_startup(result_directory, monkeypatch):
         ]:
             status, _, stderr = run_cli("serve", "--port", 0, *arguments)
             assert (status, cause in stderr) == (2, True), stderr
+
+
+@requires_extra
+@pytest.mark.parametrize(("latency_ms", "expected_ms"), [(10, 5000), (4000, 8000)])
+def test_default_deadline_exceeds_the_evaluated_latency(latency_ms, expected_ms, result_directory):
+    from harness.serving.server import HttpReranker
+
+    class Backend:
+        def complete(self, request):
+            return harness.Reply("[2] > [1]", latency_ms=latency_ms)
+
+    backends = {"b": Backend()}
+    run_experiment(Path.cwd(), {"llm": {"kind": "llm", "depth": 2}}, backends=backends)
+    for directory, system, options, deadline_ms in [
+        ("out", "llm", {"backends": backends}, expected_ms),
+        ("out", "llm", {"backends": backends, "deadline_ms": 70}, 70),
+        (result_directory, "grades", {}, 30_000),
+    ]:
+        with HttpReranker.from_result(directory, system, **options) as reranker:
+            assert reranker.deadline_ms == deadline_ms
+
+
+@requires_extra
+def test_deadline_counts_from_arrival_and_reserves_time_for_other_responses(result_directory):
+    from harness.serving.server import HttpReranker
+
+    async def get_fallbacks(count, age_s):
+        content, arrival_time = b'{"query": "q", "documents": ["a", "b"]}', time.monotonic() - age_s
+        requests = [reranker.answer_request(content, arrival_time) for _ in range(count)]
+        return [response["fell_back"] for response in await asyncio.gather(*requests)]
+
+    async def check_fallbacks():
+        assert await get_fallbacks(1, age_s=400) == [True]
+        # Of 400 s, 40 are left, which the reserve for two other requests takes.
+        assert await get_fallbacks(3, age_s=360) == [False, False, True]
+        assert await get_fallbacks(8, age_s=280) == [False] * 8  # the reserve is at most 100 s
+
+    options = {"deadline_ms": 400_000}
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        HttpReranker.from_result(result_directory, "reversed", **options) as reranker,
+    ):
+        patch.setattr("harness.serving.server._RESPONSE_MS", 20_000)
+        asyncio.run(check_fallbacks())
+
+
+@requires_extra
+def test_parsing_a_large_body_blocks_no_other_request(start_service, monkeypatch):
+    has_started, can_finish = threading.Event(), threading.Event()
+
+    def parse_slowly(content, *arguments, **options):
+        if b"embedding" in content:
+            has_started.set()
+            assert can_finish.wait(10)
+        return parse_request(content, *arguments, **options)
+
+    monkeypatch.setattr("harness.serving.server.parse_request", parse_slowly)
+    client = start_service()
+    documents = [{"text": f"d {index}", "embedding": [0.5] * 20_000} for index in range(2)]
+    with ThreadPoolExecutor() as pool:
+        large_response = pool.submit(post_request, client, documents)
+        assert has_started.wait(10)
+        assert get_indices(post_request(client, ["a 1", "b 2"])) == [1, 0]
+        can_finish.set()
+        assert get_indices(large_response.result()) == [1, 0]
 
 
 def test_missing_extra_is_named(monkeypatch):
