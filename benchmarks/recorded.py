@@ -13,7 +13,7 @@ import pandas as pd
 
 import harness
 from harness.rankers.ranking import Ranking
-from harness.report.terminal import format_result
+from harness.report.terminal import format_brief_result, format_result
 
 
 class RecordedRun(NamedTuple):
@@ -29,6 +29,8 @@ def run_recorded_rerankers(
     id_types = {"query_id": str, "document_id": str}
     scores = pd.read_csv(directory / "scores.csv.gz", dtype=id_types)
     calls = pd.read_csv(directory / "calls.csv.gz", dtype=id_types)
+    qrels = pd.read_csv(directory / "qrels.csv.gz", dtype=id_types)
+    document_ids = pd.concat([scores, qrels])["document_id"].unique()
     queries = pd.read_json(directory / "queries.jsonl", lines=True, dtype=False)
     id_by_text = queries.set_index("text")["_id"].to_dict()
     assert len(id_by_text) == len(queries), "a function receives only the text of a query"
@@ -53,9 +55,9 @@ def run_recorded_rerankers(
         "seed": seed,
         "metrics": ["nDCG@10"],
         "dataset": {
-            "corpus": [{"id": d, "text": "(not recorded)"} for d in scores["document_id"].unique()],
+            "corpus": [{"id": d, "text": "(not recorded)"} for d in document_ids],
             "queries": directory / "queries.jsonl",
-            "qrels": directory / "qrels.csv.gz",
+            "qrels": qrels,
             "exclude_self": False,
         },
         "candidates": {"run": scores[["query_id", "document_id", "rank"]], "depth": 30},
@@ -69,7 +71,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recorded", description=__doc__)
     parser.add_argument("dataset", nargs="?", default="fiqa", help="or scifact, or trec-covid")
     parser.add_argument("--out", type=Path, default=Path("results/recorded"), metavar="DIR")
+    parser.add_argument("--verbose", action="store_true", help="print every table and note")
     arguments = parser.parse_args()
     data_directory = Path(os.environ["HARNESS_TEST_DATA"], "recorded-rerankers", arguments.dataset)
     result = run_recorded_rerankers(data_directory, out=arguments.out).result
-    print(f"{format_result(result.typed_summary)}\n\nReport: {result.directory}/report.html")
+    footer = ["No call was paid for.", f"Report: {result.directory}/report.html"]
+    if arguments.verbose:
+        print(format_result(result.typed_summary), *footer, sep="\n")
+    else:
+        print(format_brief_result(result, footer))

@@ -88,6 +88,22 @@ def test_verdict_explains_why_another_shippable_system_is_not_recommended(
     assert verdict[2].startswith("other could ship too") and verdict[2].endswith(f"{expected}.")
 
 
+def test_verdict_gives_a_later_stage_its_gain_over_the_recommended_stage(dataset_toml):
+    def demote_first(query, snippets):
+        is_wrong = snippets[0].id in ("q0d4", "q1d4")
+        return [snippets[1], snippets[0], *snippets[2:]] if is_wrong else snippets
+
+    systems = {
+        "cheap": create_system("cheap", 0),
+        "later": {"kind": "python", "function": demote_first, "after": "cheap"},
+    }
+    verdict = harness.run(tomllib.loads(dataset_toml) | {"systems": systems}).summary["verdict"]
+    expected_gain = 2 * (1 / np.log2(3) - 1) / QUERY_COUNT
+    assert verdict[0] == "Ship cheap."
+    assert verdict[2].startswith("later is not shown to be worth adding after cheap")
+    assert verdict[2].endswith(f"(estimate {expected_gain:+.3f}).")
+
+
 def test_tie_is_broken_in_favour_of_the_system_that_resists_injection(dataset_toml):
     tables = {
         "backends": {"fake": gullible_judge(lambda query, text: int(text[-1] == "1"))},

@@ -249,6 +249,15 @@ def _describe_outcome(
     if system.decision.outcome == "inconclusive":
         return f"{label} is undecided: {reason}."
     contender = assessment.contenders[name]
+    if recommended and recommended.name == assessment.evidence.run.systems[name].after:
+        # Its gain over the baseline is that of the earlier stage.
+        added = assessment.evidence.compare_systems(name, recommended.name)
+        lower, upper = get_interval(added)
+        return (
+            f"{label} is not shown to be worth adding after {summary.get_label(recommended.name)}: "
+            f"its gain over that stage is {lower:+.3f} to {upper:+.3f} "
+            f"(estimate {added.estimate.mean:+.3f})."
+        )
     lower, upper = get_interval(contender.gain)
     return (
         f"{label} could ship too, with a gain of {lower:+.3f} to {upper:+.3f}, but "
