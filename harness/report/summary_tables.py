@@ -15,6 +15,7 @@ from harness._utils.formatting import (
     format_usd,
 )
 from harness.analysis.comparison import Change
+from harness.analysis.cutoff import CutoffSummary
 from harness.analysis.notes import describe_earlier_run, describe_labels
 from harness.analysis.probes import AdversarialSummary, AnyCaseRates, CaseRates
 from harness.analysis.summary import Summary
@@ -304,13 +305,17 @@ def build_secondary_tables(summary: Summary) -> list[Table]:
     return [build_table(summary) for build_table in builders]
 
 
+def format_cutoff_rule(cutoff: CutoffSummary) -> str:
+    return _RULE_FORMATS[cutoff.rule].format(cutoff.value)
+
+
 def build_cutoff_table(summary: Summary) -> Table:
     cutoffs = {name: s.cutoff for name, s in sort_systems(summary).items() if s.cutoff}
     has_cost = any(cutoff.total_cost_per_1000_usd is not None for cutoff in cutoffs.values())
     rows: list[Row] = [
         [
             build_system_cell(summary, name),
-            _RULE_FORMATS[cutoff.rule].format(cutoff.value),
+            format_cutoff_rule(cutoff),
             f"{cutoff.recall:.2f} ({format_interval(cutoff.recall_ci95, '.2f')})",
             f"{cutoff.kept:.1f}",
             format_number(cutoff.tokens, ",.0f"),

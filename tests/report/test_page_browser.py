@@ -107,6 +107,7 @@ def test_first_screen_has_decision_and_setup(open_report, shared_directory):
         "llm (simulated) recommended\nllm · simulated · depth 20 · prompt hardened"
     )
     assert f"Dataset {shared_directory.parent.name}" in page.inner_text("#run")
+    assert page.locator("#systems .recommended").inner_text() == "llm (simulated)\nrecommended"
     assert page.locator("nav").bounding_box()["y"] < DESKTOP["height"]
 
 
@@ -253,13 +254,15 @@ def test_phone_dark_theme_and_print_clip_nothing(open_report, shared_directory):
     expect(page.locator("html")).to_have_js_property("clientWidth", 700)
     expect(page.locator("#detail .ranking:visible")).to_have_count(4)
     expect_no_overflow(page.locator("html"))
+    expect(page.locator("#systems thead")).to_have_css("display", "table-header-group")
+    expect(page.locator("#systems thead")).to_have_css("break-inside", "avoid")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert page.locator("details[open]").count() == page.locator("details").count() > 0
 
 
 def test_page_at_size_limit_reports_omissions(open_report, shared_directory, monkeypatch):
     result = harness.load(shared_directory)
-    max_bytes = len(render_page(result).encode()) - 80_000
+    max_bytes = len(render_page(result).encode()) - 70_000
     monkeypatch.setattr("harness.report.html.page.MAX_PAGE_BYTES", max_bytes)
     assert Path("report.html").write_bytes(render_page(result).encode()) <= max_bytes
     page = open_report(".", "#queries&query=q9")
@@ -282,6 +285,101 @@ def test_gates_slate_earlier_run_and_withheld_text_are_shown(open_report):
     assert "0 of 3" in page.inner_text("#slate")
     assert page.inner_text("#detail li small") == "text withheld"
     assert "text q0d0" not in page.content()
+
+
+def test_changing_system_starts_at_worst_query_and_shows_position(open_report, shared_directory):
+    page = open_report(shared_directory, "#queries&system=reverse&query=q99")
+    assert page.locator("#list").evaluate("e => e.scrollTop") > 0
+    page.locator("#system").select_option(label="twin (simulated)")
+    expect(page.locator("#list")).to_have_js_property("scrollTop", 0)
+    position = get_listed_query_ids(page).index("q99") + 1
+    assert page.inner_text("#position") == f"Selected: {position} of 105."
+
+
+@pytest.mark.parametrize("action", ["click", "tap", "keyboard"])
+def test_bar_opens_its_query(open_report, shared_directory, action):
+    page = open_report(shared_directory, "#queries&search=absent")
+    bar = page.locator('#differences [data-system="reverse"] .point').nth(30)
+    query_id, query_text = bar.get_attribute("aria-label").split("\n")[0].split(": ")
+    if action == "keyboard":
+        bar.press("Enter")
+    else:
+        bar.scroll_into_view_if_needed()
+        x, y = get_center(bar)
+        (page.mouse.click if action == "click" else page.touchscreen.tap)(x, y)
+    expect_selection(page, "reverse", query_text)
+    expect(page.locator("#detail li").first).to_be_in_viewport()
+    expect(page).to_have_url(re.compile(f"query={query_id}$"))
+
+
+def test_each_chart_is_one_tab_stop(open_report, shared_directory):
+    page = open_report(shared_directory)
+    assert page.locator('.point[tabindex="0"]').count() == page.locator(".chart").count()
+
+
+def test_tapping_query_on_phone_reveals_rankings(open_report, shared_directory):
+    page = open_report(shared_directory, viewport=PHONE)
+    row = page.locator("#list tbody tr").nth(1)
+    row.evaluate("e => e.scrollIntoView(false)")
+    expect(page.locator("#detail")).not_to_be_in_viewport()
+    row.tap()
+    expect(page.locator("#detail li").first).to_be_in_viewport(ratio=1)
+
+
+def test_many_systems_fit_desktop_and_changes_are_on_first_screen(open_report):
+    grid = f"window = {list(range(10, 21))}\n"
+    gate = '[[gates]]\nsystem = "llm-window10"\nvalue = "nDCG@10"\nmin = 0.5\n'
+    toml = write_data(queries=10, grade=lambda q, index: index == q) + BACKEND + LLM + grid + gate
+    run_toml(toml, out="monday")
+    run_toml(toml.replace("1, output = 2", "59, output = 118"), "--against", "monday")
+    page = open_report()
+    for selector in ("#verdict", "#earlier", "#gates"):
+        expect(page.locator(selector)).to_be_in_viewport(ratio=1)
+    for text in ("'monday' of 20", "(59 times higher)", "price.input from 1.0 to 59.0"):
+        assert text in page.inner_text("#earlier")
+    assert page.inner_text("#gates").endswith("(limit: at least 0.5)")
+    assert page.locator("#slices table").count() and not page.locator(".stacked").count()
+    for locator in page.locator("html, #slices .scroll").all():
+        expect_no_overflow(locator)
+
+
+def test_query_view_shows_passage_and_fields_that_system_read(open_report):
+    reader = 'snippet_words = 4\npassages = "lexical"\nfields = ["year"]\n'
+    toml = write_data(queries=1, depth=2) + BACKEND + LLM + reader
+    text = "alpha beta gamma delta " * 2 + "query query query query"
+    documents = [
+        {"id": "q0d0", "text": text, "year": 1999},
+        {"id": "q0d1", "text": "secret", "year": 1888, "allow_external": False},
+    ]
+    write_lines("corpus.jsonl", documents)
+    run_toml(toml)
+    page = open_report()
+    assert sorted(page.locator("#detail li small").all_inner_texts()) == [
+        text,
+        "query query query query | year: 1999",
+        *["text withheld"] * 2,
+    ]
+    assert "the best passage of 4 words" in page.inner_text("#reading")
+    assert "secret" not in page.content() and "year: 1888" not in page.content()
+
+
+def test_feed_page_lists_users_and_unobserved_items(open_report):
+    run_toml('[dataset]\nname = "feed"\n[candidates]\nretriever = "popularity"\n', "--limit", "8")
+    page = open_report()
+    expect(page.get_by_text("its users simulated").first).to_be_in_viewport()
+    assert len(get_listed_query_ids(page)) == 7  # the eighth user is private
+    assert "are omitted: 1." in page.inner_text("#queries")
+    assert "coverage" in page.inner_text("#feed") and "unobserved" in page.inner_text("#detail")
+
+
+def test_datasets_link_to_each_other(open_report):
+    write_data()
+    harness.run({"datasets": {"help": {"path": "."}, "shop": {"path": "."}}}, out="out")
+    page = open_report("out/help", "#queries&query=q1")
+    page.locator("#run").get_by_role("link", name="shop").click()
+    expect(page).to_have_url(re.compile("/shop/report.html$"))
+    page.locator("#datasets").get_by_role("link", name="help").click()
+    expect(page).to_have_url(re.compile("/help/report.html$"))
 
 
 def test_unlabelled_query_view_shows_overlap_without_grades(open_report):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from io import BytesIO, StringIO
 from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from harness._utils.formatting import escape_control_characters, format_percent
-from harness.analysis.cutoff import CutoffSummary
 from harness.analysis.diagnosis import DepthSummary
 from harness.analysis.serving import ServingSummary, Signal
 
@@ -86,7 +84,8 @@ class ChartFigure(Figure):
         self.frameon = True
 
     def savefig(self, fname: Any, **options: Any) -> None:
-        super().savefig(fname, **{"bbox_inches": "tight"} | options)  # captions are outside
+        options.setdefault("bbox_inches", "tight")  # the captions are outside the figure
+        super().savefig(fname, **options)
 
     def _repr_png_(self) -> bytes:
         """A notebook displays a figure by itself only after pyplot has been used."""
@@ -244,35 +243,6 @@ def plot_routing_curve(serving: ServingSummary, headline: str, routed_value: flo
         axes.plot(
             shares, values, color=color, marker=marker, markersize=4, linewidth=1, label=label
         )
-    return figure
-
-
-@apply_style
-def plot_cutoffs(cutoffs: Mapping[str, CutoffSummary], min_recall: float) -> ChartFigure:
-    """Plot each system's recall against what it keeps, with a numbered marker at its cut-off.
-
-    Args:
-        cutoffs: By label, in the order of the numbers. The first is highlighted.
-        min_recall: The y value of a dashed reference line.
-    """
-    key = "tokens" if all(cutoff.tokens is not None for cutoff in cutoffs.values()) else "kept"
-    unit, get_x = "tokens" if key == "tokens" else "documents", attrgetter(key)
-    figure, axes = create_axes(f"{unit} kept per query", "recall")
-    axes.axhline(min_recall, color=GREY, linestyle="--", linewidth=0.8)
-    for number, cutoff in reversed(list(enumerate(cutoffs.values(), 1))):
-        color, x, curve = BLUE if number == 1 else GREY, get_x(cutoff), cutoff.curve
-        axes.plot(list(map(get_x, curve)), [p.recall for p in curve], color=color, linewidth=1)
-        axes.plot(x, cutoff.recall, "o", color=color, markersize=14, clip_on=False, zorder=3)
-        style: dict[str, Any] = {"color": BACKGROUND_COLOR, "size": 9, "zorder": 3}
-        axes.text(x, cutoff.recall, str(number), ha="center", va="center_baseline", **style)
-    # The last relevant documents are so deep that whole curves would crowd the markers together.
-    axes.set_xlim(0, min(axes.get_xlim()[1], 1.5 * max(map(get_x, cutoffs.values())) or 1))
-    figure.tooltips = [
-        figure.create_tooltip(
-            get_x(c), c.recall, f"{label}\n{unit}: {get_x(c):,.1f}\nrecall: {c.recall:.3f}"
-        )
-        for label, c in cutoffs.items()
-    ]
     return figure
 
 

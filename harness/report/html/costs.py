@@ -92,6 +92,7 @@ def build_cost_section(result: Result) -> Section:
             caption += _describe_limit(summary, axis)
             frontier = find_frontier({name: (p.x, p.y) for name, p in points.items()})
             drawn_points = _select_points(summary, points, frontier)
+            caption += f" On the frontier: {', '.join(str(points[n].number) for n in frontier)}."
             if omitted_count := len(points) - len(drawn_points):
                 caption += f" Not drawn: {format_count(omitted_count, 'system')} off the frontier."
             titles = axis.title, summary.headline
@@ -282,7 +283,7 @@ def build_cutoff_section(result: Result) -> Section:
         cutoff_charts.append(
             Chart(
                 "Recall against what is kept",
-                charts.plot_cutoffs(by_label, settings.min_recall),
+                scatter.plot_cutoffs(by_label, settings.min_recall),
                 "A marker is a cut-off, and its line is the same rule at other values. The dashed "
                 "line is min_recall.",
                 list(enumerate(by_label, 1)),

@@ -19,8 +19,15 @@ from harness._utils.formatting import (
     format_duration,
     format_usd,
 )
-from harness.analysis.notes import describe_drift
+from harness.analysis.decision.verdict import CONSTRAINT_FORMATS
+from harness.analysis.notes import (
+    describe_bundled_data,
+    describe_drift,
+    describe_earlier_run,
+    describe_system_changes,
+)
 from harness.analysis.records import Run
+from harness.analysis.summary import Summary
 from harness.rankers.settings import CANDIDATES
 from harness.report.html import costs, decision, diagnostics, probes
 from harness.report.html.charts import render_svg
@@ -28,10 +35,13 @@ from harness.report.html.queries import build_query_view
 from harness.report.html.section import (
     MAX_DETAILED_SYSTEMS,
     Section,
+    describe_passages,
+    format_labels,
     get_recommended_name,
+    list_readers,
     sort_by_priority,
 )
-from harness.report.summary_tables import describe_gates
+from harness.report.summary_tables import describe_gates, describe_limits, format_cutoff_rule
 from harness.results.collection import DatasetResults
 from harness.results.output_directory import read_receipt
 from harness.results.result import Result
@@ -49,12 +59,28 @@ class SystemDescription(NamedTuple):
     details: str
 
 
+class Check(NamedTuple):
+    """A gate or the constraints, as one line of the first screen."""
+
+    status: str
+    style: str
+    text: str
+    limits: str = ""
+
+
 class Overview(NamedTuple):
     experiment: str
     dataset: str
     date: str
     systems: list[SystemDescription]
     provenance: str
+    dataset_links: dict[str, str]
+    query_kind: str  # adjectives, each followed by a space
+    bundled_data: str
+    checks: list[Check]
+    cutoff: str
+    earlier_run: list[str]  # the last sentence lists the changed settings
+    changes: list[str]  # since the earlier run
 
 
 def build_overview(result: Result, datasets: DatasetResults | None = None) -> Overview:
@@ -73,6 +99,8 @@ def build_overview(result: Result, datasets: DatasetResults | None = None) -> Ov
     hashes = ", ".join(
         f"{part} {run.hashes[part][:_HASH_LENGTH]}" for part in ("corpus", "queries", "judgments")
     )
+    is_held_out = bool(summary.holdout and summary.holdout.evaluated)
+    changes = describe_system_changes(summary)
     return Overview(
         experiment=run.experiment_file
         or f"configuration {run.hashes['configuration'][:_HASH_LENGTH]}",
@@ -86,6 +114,54 @@ def build_overview(result: Result, datasets: DatasetResults | None = None) -> Ov
         ],
         provenance=f"Spent during this run, probes included: {format_usd(summary.spent_usd)}. "
         f"Seed {run.seed}. Hashes, in full in receipt.json: {hashes}.",
+        dataset_links=decision.build_dataset_links(result, datasets) if datasets else {},
+        query_kind="held-out " * is_held_out
+        + "model-written " * bool(summary.labels.model_written_queries),
+        bundled_data=describe_bundled_data(run),
+        checks=_list_checks(summary, run),
+        cutoff=_describe_cutoff(summary),
+        earlier_run=describe_earlier_run(summary),
+        changes=[changes[name] for name in sort_by_priority(summary) if name in changes],
+    )
+
+
+def _list_checks(summary: Summary, run: Run) -> list[Check]:
+    """List the constraints, and then the failed, the skipped and the passed gates."""
+    limits = [
+        f"{quantity} at most {format_value(limit)}"
+        for key, (quantity, format_value) in CONSTRAINT_FORMATS.items()
+        if (limit := getattr(run.decision, key)) is not None
+    ]
+    skipped = dict[tuple[str, str], list[str]]()
+    for gate in run.gate_tables:
+        if f"{gate['system']}: {gate['value']}" in summary.skipped_gates:
+            labels = skipped.setdefault((gate["value"], describe_limits(gate)), [])
+            labels.append(summary.get_label(gate["system"]))
+    gates = describe_gates(summary)
+    return [
+        *[Check("Constraints", "", "; ".join(limits))] * bool(limits),
+        *(Check("Gate failed", "bad", g.text, g.limits) for g in gates if not g.passed),
+        *(
+            Check(
+                f"{format_count(len(labels), 'gate')} skipped",
+                "",
+                f"{value}, since early stopping eliminated {format_labels(labels)}",
+                bounds,
+            )
+            for (value, bounds), labels in skipped.items()
+        ),
+        *(Check("Gate passed", "good", g.text, g.limits) for g in gates if g.passed),
+    ]
+
+
+def _describe_cutoff(summary: Summary) -> str:
+    """Describe the cut-off of the system that the decision ships or, otherwise, the baseline's."""
+    name = get_recommended_name(summary) or summary.baseline
+    if not (summary.complete and (cutoff := summary.systems[name].cutoff)):
+        return ""
+    return (
+        f"{summary.get_label(name)}: {format_cutoff_rule(cutoff)}, which keeps {cutoff.kept:.1f} "
+        f"documents a query at a recall of {cutoff.recall:.2f}."
     )
 
 
@@ -114,11 +190,17 @@ def _describe_setup(result: Result, name: str) -> str:
     system = summary.systems[name]
     settings = {} if name == CANDIDATES else result.run.tables[name]
     is_cascade = system.after != CANDIDATES
+    reading = result.run.get_reading(name)
+    is_default = reading.passages == "first" and not (
+        settings.get("snippet_words") or system.snippets.cut
+    )
     parts = [
         f"first stage: {system.kind}" if name == CANDIDATES else system.kind,
         ", ".join(system.models[:_MAX_MODELS]) or _get_configured_model(result.run, name),
         f"depth {result.run.get_depth(name):,}",
         f"after {summary.get_label(system.after)}" if system.after and is_cascade else "",
+        describe_passages(reading) if not is_default and name in list_readers(result.run) else "",
+        f"fields {', '.join(reading.fields)}" if reading.fields else "",
         f"prompt {system.prompt.name}" if system.prompt else "",
         *(
             f"{key} {settings[key]}"
@@ -161,6 +243,7 @@ def _build_sections(result: Result, datasets: DatasetResults | None = None) -> l
         decision.build_datasets_section(result, datasets) if datasets else None,
         decision.build_systems_section(summary),
         can_compare and diagnostics.build_findings_section(summary),
+        diagnostics.build_reading_section(summary, result.run),
         decision.build_labels_section(summary),
         can_compare and costs.build_cost_section(result),
         costs.build_cutoff_section(result),
@@ -203,7 +286,6 @@ def render_page(result: Result, datasets: DatasetResults | None = None) -> str:
         overview=overview,
         has_different_decisions=bool(datasets and decision.has_different_decisions(datasets)),
         drift=describe_drift(summary),
-        gates=describe_gates(summary),
         sections=_build_sections(result, datasets),
     )
     style, script = _read_assets(_STYLES), _read_assets(_SCRIPTS)

@@ -6,16 +6,24 @@ step, the queries on which the systems differ most have priority.
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple, TypedDict
 
 from markupsafe import Markup
 
 from harness._utils.formatting import escape_control_characters, format_count
+from harness.analysis.diagnosis import compute_query_gain, compute_query_overlap
 from harness.analysis.records import QueryRecord
-from harness.analysis.summary import Summary
-from harness.metrics import compute_shared_fraction
-from harness.report.html.section import describe_unscored_systems, sort_by_priority, truncate_text
+from harness.pipeline.reading import Reading
+from harness.report.html.section import (
+    describe_passages,
+    describe_unscored_systems,
+    list_readers,
+    sort_by_priority,
+    truncate_text,
+)
 from harness.report.summary_tables import build_system_cell
 from harness.results.documents import DocumentLookup
 from harness.results.result import Result
@@ -53,10 +61,11 @@ class RankingsJson(TypedDict, total=False):
     modelLabelled: list[int]
     demotions: list[list[tuple[int, int | None]]]  # by system: a document and its new rank
     texts: list[int | None]  # for each document, an index into the shared text list
+    ownTexts: dict[int, list[int | None]]  # likewise, by each system that reads other text
 
 
 class RankedQuery(NamedTuple):
-    query_id: str
+    record: QueryRecord
     data: RankingsJson
     document_ids: list[str]  # not truncated
 
@@ -77,31 +86,50 @@ def add_rankings(
         if not budget.try_allocate(rankings, reserved_bytes):
             break
         data.update(rankings)
-        ranked_queries.append(RankedQuery(record.id, data, document_ids))
+        ranked_queries.append(RankedQuery(record, data, document_ids))
     return ranked_queries
 
 
 def add_texts(
-    documents: DocumentLookup, queries: Sequence[RankedQuery], budget: ByteBudget
+    documents: DocumentLookup,
+    queries: Sequence[RankedQuery],
+    readers: Mapping[int, str],
+    budget: ByteBudget,
 ) -> tuple[list[str], int]:
     """Return the distinct texts, and the number of queries whose texts fit the budget.
 
     Texts are referenced per query, because a document's eligibility depends on the query.
+    `readers` has the names of the systems that read other text than the dataset's, by index.
     """
     document_count = len({document_id for query in queries for document_id in query.document_ids})
     bytes_per_document = int(_TEXT_SHARE * budget.remaining_bytes / max(1, document_count))
     max_length = max(_MIN_TEXT_LENGTH, min(_MAX_TEXT_LENGTH, bytes_per_document))
     indexes: dict[str, int] = {}
-    for count, (query_id, data, document_ids) in enumerate(queries):
-        full_texts = (documents.get_shareable_text(query_id, d) for d in document_ids)
-        texts = [text and truncate_text(text, max_length) for text in full_texts]
-        new_texts = dict.fromkeys(t for t in texts if t is not None and t not in indexes)
-        new_indexes = {text: index for index, text in enumerate(new_texts, len(indexes))}
-        references = [None if t is None else indexes.get(t, new_indexes.get(t)) for t in texts]
-        if not budget.try_allocate([{"texts": references}, *new_texts]):
-            return list(indexes), count
-        indexes |= new_indexes
-        data["texts"] = references
+
+    def read_text(record: QueryRecord, document_id: str, name: str = "") -> str | None:
+        if (text := documents.get_shareable_text(record.id, document_id)) is None or not name:
+            return text and truncate_text(text, max_length)
+        snippet = documents.get_snippet(record.id, document_id, name)
+        if snippet is None:
+            return None
+        text = snippet.with_text(truncate_text(snippet.text, max_length)).format_text()
+        return truncate_text(text, 2 * max_length)  # which leaves room for the fields
+
+    def index_texts(texts: Iterable[str | None]) -> list[int | None]:
+        return [None if text is None else indexes.setdefault(text, len(indexes)) for text in texts]
+
+    for count, (record, data, document_ids) in enumerate(queries):
+        start = len(indexes)
+        references: RankingsJson = {
+            "texts": index_texts(read_text(record, d) for d in document_ids)
+        }
+        for system, name in readers.items():
+            shown_ids = {document_ids[index] for index in data["rankings"][system]}
+            texts = (read_text(record, d, name) if d in shown_ids else None for d in document_ids)
+            references.setdefault("ownTexts", {})[system] = index_texts(texts)
+        if not budget.try_allocate([references, *islice(reversed(indexes), len(indexes) - start)]):
+            return list(indexes)[:start], count
+        data.update(references)
     return list(indexes), len(queries)
 
 
@@ -158,6 +186,7 @@ class _QueryJson(RankingsJson):
     text: str
     fields: str
     values: list[float]  # each system's headline metric or, without grades, its overlap
+    gains: list[float]  # over the baseline; empty without grades or a scored baseline
     fallbackSystems: list[int]
 
 
@@ -182,7 +211,8 @@ def build_query_view(result: Result, max_bytes: int) -> QueryView:
     summary, budget = result.typed_summary, ByteBudget(max_bytes)
     names = list(summary.scored_systems)
     rank_count = min(summary.k, summary.slate_size or summary.k, _MAX_RANKS)
-    metadata = _build_view_metadata(summary, names)
+    readers = _select_readers(result, names)
+    metadata = _build_view_metadata(result, names, readers)
     budget.try_allocate(metadata)
     listed_queries = _list_queries(result, names, budget)
     ranked_queries = add_rankings(listed_queries, names, summary.baseline, rank_count, budget)
@@ -192,7 +222,7 @@ def build_query_view(result: Result, max_bytes: int) -> QueryView:
     if load_error := result.documents.load_error:
         notices.append(f"No document text is shown: {load_error}.")
     else:
-        texts, text_query_count = add_texts(result.documents, ranked_queries, budget)
+        texts, text_query_count = add_texts(result.documents, ranked_queries, readers, budget)
         query_counts["has document text for"] = text_query_count
     total = sum(map(result.documents.is_shareable, result.records))
     if omitted_count := len(result.records) - total:
@@ -210,16 +240,33 @@ def build_query_view(result: Result, max_bytes: int) -> QueryView:
     return QueryView(Markup(serialized), rank_count, notices)
 
 
-def _build_view_metadata(summary: Summary, names: list[str]) -> dict[str, object]:
+def _select_readers(result: Result, names: list[str]) -> dict[int, str]:
+    """Return the systems of `names` that read other text than the dataset's snippets, by index."""
+    run = result.run
+    default, readers = Reading(run.dataset_table["snippet_words"]), list_readers(run)
+    return {
+        index: name
+        for index, name in enumerate(names)
+        if name in readers and replace(run.get_reading(name), instruction="") != default
+    }
+
+
+def _build_view_metadata(
+    result: Result, names: list[str], readers: Mapping[int, str]
+) -> dict[str, object]:
+    summary = result.typed_summary
     has_grades, baseline = summary.labels.has_grades, summary.baseline
     cells = (build_system_cell(summary, name) for name in names)
+    systems = [{"name": escape_control_characters(c.text), "note": c.note} for c in cells]
+    for index, name in readers.items():
+        systems[index]["reading"] = f"read {describe_passages(result.run.get_reading(name))}"
     rerankers = (n for n in sort_by_priority(summary) if n in names and n != baseline)
     return {
         "metric": summary.headline if has_grades else f"overlap@{summary.k}",
         "hasGrades": has_grades,
         "ungradedLabel": "unobserved" if summary.feed else "unjudged",
         "absentLabel": "not in the slate" if summary.slate_size else "not returned",
-        "systems": [{"name": escape_control_characters(c.text), "note": c.note} for c in cells],
+        "systems": systems,
         "baseline": names.index(baseline) if baseline in names else None,
         "initialSystem": next(map(names.index, rerankers), 0),
     }
@@ -228,6 +275,7 @@ def _build_view_metadata(summary: Summary, names: list[str]) -> dict[str, object
 def _list_queries(result: Result, names: Sequence[str], budget: ByteBudget) -> list[_ListedQuery]:
     reserved_bytes, queries = budget.remaining_bytes * (1 - _LIST_SHARE), []
     summary, pipelines = result.typed_summary, list(map(result.run.get_stages, names))
+    gain_names = names if summary.labels.has_grades and summary.baseline in names else ()
     for index, record in enumerate(result.records):
         if not result.documents.is_shareable(record):
             continue
@@ -237,7 +285,8 @@ def _list_queries(result: Result, names: Sequence[str], budget: ByteBudget) -> l
             "id": _shorten_query_id(record.id),
             "text": truncate_text(result.documents.get_query_text(record) or "", _MAX_QUERY_LENGTH),
             "fields": truncate_text(fields, _MAX_FIELDS_LENGTH),
-            "values": [round(_get_value(record, name, summary), 6) for name in names],
+            "values": [round(_get_value(record, name, result), 6) for name in names],
+            "gains": [round(compute_query_gain(n, record, result.run), 6) for n in gain_names],
             "fallbackSystems": [
                 i for i, stages in enumerate(pipelines) if record.has_fallback(stages)
             ],
@@ -250,12 +299,10 @@ def _list_queries(result: Result, names: Sequence[str], budget: ByteBudget) -> l
     return queries
 
 
-def _get_value(record: QueryRecord, name: str, summary: Summary) -> float:
-    entry = record.entries[name]
-    if summary.labels.has_grades:
-        return entry.metrics[summary.headline]
-    baseline_order = record.entries[summary.baseline].final_order
-    return compute_shared_fraction(entry.final_order, baseline_order, summary.k)
+def _get_value(record: QueryRecord, name: str, result: Result) -> float:
+    if result.typed_summary.labels.has_grades:
+        return record.entries[name].metrics[result.typed_summary.headline]
+    return compute_query_overlap(name, record, result.run)
 
 
 def _compute_range(values: Sequence[float]) -> float:

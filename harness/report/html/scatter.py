@@ -1,14 +1,16 @@
-"""The chart of quality against cost or latency. Markers are numbered, and a legend names them."""
+"""The charts with a numbered marker for each system: quality against cost, and the cut-offs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count, pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from harness.analysis.cutoff import CutoffSummary
 from harness.report.html.charts import (
     AXES_HEIGHT,
     AXES_WIDTH,
@@ -136,17 +138,54 @@ def plot_scatter(
     frontier_xs = [*(scale.compute_position(point.x) for point in frontier), 1]
     frontier_ys = [point.y for point in (*frontier, frontier[-1])]
     [line] = axes.step(frontier_xs, frontier_ys, where="post", color=BLUE, linewidth=1.2)
-
-    y_scale = AXES_HEIGHT / (top - bottom)
-    anchors = [(x * AXES_WIDTH, (p.y - bottom) * y_scale) for x, p in zip(xs, points, strict=True)]
     vertices = np.asarray(line.get_path().interpolated(_SAMPLES_PER_SEGMENT).vertices)
-    obstacles = [(x * AXES_WIDTH, (y - bottom) * y_scale) for x, y in vertices.tolist()]
-    centers = compute_marker_centers(anchors, obstacles)
-    for point, x, (left, y) in zip(points, xs, centers, strict=True):
-        center = left / AXES_WIDTH, bottom + y / y_scale
-        _draw_marker(axes, point, (x, point.y), center)
-        figure.tooltips.append(figure.create_tooltip(*center, point.tooltip))
+    positioned = [point._replace(x=x) for point, x in zip(points, xs, strict=True)]
+    _draw_markers(figure, positioned, vertices.tolist())
     return figure
+
+
+@apply_style
+def plot_cutoffs(cutoffs: Mapping[str, CutoffSummary], min_recall: float) -> ChartFigure:
+    """Plot each system's recall against what it keeps, with a numbered marker at its cut-off.
+
+    Args:
+        cutoffs: By label, in the order of the numbers. The first one's curve is highlighted.
+        min_recall: The y value of a dashed reference line.
+    """
+    key = "tokens" if all(cutoff.tokens is not None for cutoff in cutoffs.values()) else "kept"
+    unit, get_x = "tokens" if key == "tokens" else "documents", attrgetter(key)
+    figure, axes = create_axes(f"{unit} kept per query", "recall")
+    axes.axhline(min_recall, color=GREY, linestyle="--", linewidth=0.8)
+    points = []
+    for number, (label, cutoff) in enumerate(cutoffs.items(), 1):
+        xs, recalls = list(map(get_x, cutoff.curve)), [p.recall for p in cutoff.curve]
+        axes.plot(xs, recalls, color=BLUE if number == 1 else GREY, linewidth=1, zorder=1.5)
+        tooltip = f"{label}\n{unit}: {get_x(cutoff):,.1f}\nrecall: {cutoff.recall:.3f}"
+        points.append(Point(number, "default", tooltip, get_x(cutoff), cutoff.recall, None))
+    axes.update_datalim([(point.x, point.y) for point in points])
+    axes.autoscale_view()
+    # The last relevant documents are so deep that whole curves would crowd the markers together.
+    max_x = min(axes.get_xlim()[1], 1.5 * max(point.x for point in points) or 1)
+    axes.set(xlim=(0, max_x), ylim=axes.get_ylim())
+    _draw_markers(figure, points)
+    return figure
+
+
+def _draw_markers(
+    figure: ChartFigure, points: Sequence[Point], obstacles: Sequence[Sequence[float]] = ()
+) -> None:
+    """Positions are in data coordinates. The axis limits must be final, and x must start at 0."""
+    [axes] = figure.axes
+    bottom, top = axes.get_ylim()
+    x_scale, y_scale = AXES_WIDTH / axes.get_xlim()[1], AXES_HEIGHT / (top - bottom)
+    centers = compute_marker_centers(
+        [(point.x * x_scale, (point.y - bottom) * y_scale) for point in points],
+        [(x * x_scale, (y - bottom) * y_scale) for x, y in obstacles],
+    )
+    for point, (x, y) in zip(points, centers, strict=True):
+        center = x / x_scale, bottom + y / y_scale
+        _draw_marker(axes, point, center)
+        figure.tooltips.append(figure.create_tooltip(*center, point.tooltip))
 
 
 def compute_marker_centers(
@@ -186,9 +225,8 @@ def _draw_constraint(axes: Axes, x: float, label: str) -> None:
     axes.text(x, 1.01, label, color=RED, ha=alignment, transform=axes.transAxes)
 
 
-def _draw_marker(
-    axes: Axes, point: Point, anchor: tuple[float, float], center: tuple[float, float]
-) -> None:
+def _draw_marker(axes: Axes, point: Point, center: tuple[float, float]) -> None:
+    anchor = point.x, point.y
     fill_color, text_color = _FILL_AND_TEXT_COLORS[point.style]
     edge_color = GREY if point.style == "rejected" else fill_color
     is_moved = math.dist(anchor, center) > 1e-9

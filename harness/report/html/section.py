@@ -4,7 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from harness._utils.formatting import escape_control_characters, format_count
+from harness.analysis.records import Run
 from harness.analysis.summary import Summary
+from harness.pipeline.reading import Reading
+from harness.rankers.registry import SYSTEM_KINDS, load_settings_class
+from harness.rankers.settings import ReadingSettings
 from harness.report.html.charts import ChartFigure
 from harness.report.summary_tables import build_system_cell, sort_systems
 from harness.report.table import Table
@@ -40,6 +44,25 @@ def describe_system(summary: Summary, name: str) -> str:
     """Return the content of `build_system_cell` as one line of text."""
     cell = build_system_cell(summary, name)
     return f"{cell.text}, {cell.note}" if cell.note else cell.text
+
+
+def list_readers(run: Run) -> list[str]:
+    """List the systems that rerank by reading snippets."""
+    return [
+        name
+        for name, system in run.systems.items()
+        if system.after and system.kind in SYSTEM_KINDS
+        if issubclass(load_settings_class(SYSTEM_KINDS, "kind", system.kind), ReadingSettings)
+    ]
+
+
+def describe_passages(reading: Reading) -> str:
+    words = format_count(reading.snippet_words, "word")
+    return {
+        "first": f"the first {words}",
+        "lexical": f"the best passage of {words}",
+        "all": f"every passage of {words}",
+    }[reading.passages]
 
 
 def truncate_text(text: str, max_length: int) -> str:

@@ -1,8 +1,8 @@
-// Tooltips that identify a chart's points on hover, tap and focus.
+// Tooltips that identify a chart's points on hover, tap and focus. A bar opens its query.
 
-const MAX_TAB_STOPS = 20; // a chart with more points is one tab stop; arrow keys reach the others
 const COINCIDENT_DISTANCE = 1; // in pixels
 const queriesByIndex = new Map(queries.map((query) => [query.index, query]));
+const getQuery = (point) => queriesByIndex.get(Number(point.dataset.query));
 const tooltip = createElement("div", { id: "tooltip", role: "tooltip" });
 let tooltipSource; // the pointer type that opened the tooltip, or "focus"
 
@@ -34,13 +34,26 @@ function showTooltip(point, points, source) {
 for (const chart of document.querySelectorAll(".chart:has(.point)")) {
   const points = [...chart.querySelectorAll(".point")];
   points.forEach((point, index) => {
-    point.tabIndex = index === 0 || points.length <= MAX_TAB_STOPS ? 0 : -1;
-    const query = queriesByIndex.get(Number(point.dataset.query));
-    if (query) point.ariaLabel = `${query.id}: ${query.text}\n${point.ariaLabel}`;
+    point.tabIndex = index === 0 ? 0 : -1; // a chart is one tab stop; arrow keys reach the others
+    const query = getQuery(point);
+    if (query) Object.assign(point, { role: "link", ariaLabel: `${query.id}: ${query.text}\n${point.ariaLabel}` });
   });
-  addPointerListener(chart, ({ clientX, clientY, pointerType }) => {
+  const findNearest = ({ clientX, clientY }) => {
     const distances = points.map((point) => getDistance(point, clientX, clientY));
-    showTooltip(points[distances.indexOf(Math.min(...distances))], points, pointerType);
+    return points[distances.indexOf(Math.min(...distances))];
+  };
+  const openPoint = (point) => {
+    if (!getQuery(point)) return;
+    hideTooltip();
+    openQuery(getQuery(point), chart.dataset.system);
+  };
+  addPointerListener(chart, (event) => showTooltip(findNearest(event), points, event.pointerType));
+  // A click from assistive technology has no position.
+  chart.addEventListener("click", (event) => openPoint(event.detail ? findNearest(event) : event.target));
+  chart.addEventListener("keydown", (event) => {
+    if (!["Enter", " "].includes(event.key) || !getQuery(event.target)) return;
+    event.preventDefault();
+    openPoint(event.target);
   });
   chart.addEventListener("focusin", ({ target }) => showTooltip(target, points, "focus"));
   // Each event closes only its own tooltip: a scroll to a focused point also causes `pointerleave`.

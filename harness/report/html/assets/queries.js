@@ -1,6 +1,7 @@
 // The query list. The URL fragment stores its state: #SECTION&system=NAME&query=ID&sort=…&search=…
 
 const PAGE_SIZE = 100;
+const MIN_DETAIL_HEIGHT = 400; // pixels of the rankings that a selection brings into view
 const SORT_SIGNS = new Map([["losses", 1], ["gains", -1], ["input", 0]]);
 const searchTexts = new Map(queries.map((query) => [query, `${query.id} ${query.text} ${query.fields}`.toLowerCase()]));
 const { tHead: listHead, tBodies: [listBody] } = getElement("list").firstChild;
@@ -10,7 +11,7 @@ let matches = [];
 
 const isComparingToBaseline = () => hasGrades && baseline !== null && state.system !== baseline;
 const getListedSystems = () => (isComparingToBaseline() ? [baseline, state.system] : systems.length ? [state.system] : []);
-const getDifference = (query) => query.values[state.system] - (isComparingToBaseline() ? query.values[baseline] : 0);
+const getDifference = (query) => (isComparingToBaseline() ? query.gains : query.values)[state.system];
 const createHeaderCell = (title, ...notes) => createElement("th", {}, title, createElement("small", {}, joinParts(notes)));
 
 function findMatches() {
@@ -66,6 +67,7 @@ function renderSelection() {
     row.ariaCurrent = index === selectedIndex ? "true" : null;
     row.querySelector("button").tabIndex = index === Math.max(0, selectedIndex) ? 0 : -1;
   });
+  getElement("position").textContent = selectedIndex < 0 ? "" : `Selected: ${(selectedIndex + 1).toLocaleString("en")} of ${matches.length.toLocaleString("en")}.`;
   const order = [...new Set([baseline, state.system, ...systems.keys()])].filter((index) => index in systems);
   getElement("detail").replaceChildren(...(state.query ? renderRankings(state.query, order) : []));
 }
@@ -74,6 +76,20 @@ function selectRow(element, historyMethod) {
   state.query = matches[element.closest("tr").sectionRowIndex];
   renderSelection();
   saveState(historyMethod);
+}
+
+function revealRankings() {
+  const { top, height } = getElement("detail").getBoundingClientRect();
+  scrollBy(0, Math.max(0, top + Math.min(height, MIN_DETAIL_HEIGHT, innerHeight) - innerHeight));
+}
+
+function openQuery(query, systemName) {
+  Object.assign(state, { query, system: systems.findIndex(({ name }) => name === systemName), search: "" });
+  renderList();
+  saveState("pushState");
+  listBody.querySelector("[aria-current] button").focus({ preventScroll: true });
+  getElement("queries").scrollIntoView();
+  revealRankings();
 }
 
 function formatFragment(section) {
@@ -111,10 +127,11 @@ for (const key of ["system", "sort", "search"]) {
     const historyMethod = key === "search" && state.search ? "replaceState" : "pushState";
     Object.assign(state, key === "system" ? { system: Number(value) } : { [key]: value, query: undefined });
     renderList();
+    getElement("list").scrollTop = 0; // the selection may be far down in another system's order
     saveState(historyMethod);
   });
 }
-for (const link of document.querySelectorAll("header a")) {
+for (const link of document.querySelectorAll('header a[href^="#"]')) {
   link.addEventListener("click", (event) => {
     if (!location.hash.includes("&")) return;
     event.preventDefault(); // the link's own fragment would discard the state
@@ -124,7 +141,11 @@ for (const link of document.querySelectorAll("header a")) {
     section.scrollIntoView();
   });
 }
-listBody.addEventListener("click", ({ target }) => target.closest("tr") && selectRow(target, "pushState"));
+listBody.addEventListener("click", ({ target }) => {
+  if (!target.closest("tr")) return;
+  selectRow(target, "pushState");
+  revealRankings();
+});
 addArrowNavigation(listBody, "button", (button) => selectRow(button, "replaceState"));
 getElement("more").addEventListener("click", () => {
   const firstNewIndex = listBody.rows.length;

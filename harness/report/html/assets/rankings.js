@@ -17,9 +17,9 @@ function renderRankings(query, order) {
 }
 
 function createRanking(query, system) {
-  const notes = [`${metric} ${query.values[system].toFixed(3)}`, systems[system].note, describeFallback(query, system)];
+  const notes = [`${metric} ${query.values[system].toFixed(3)}`, systems[system].note, systems[system].reading, describeFallback(query, system)];
   const title = createElement("h4", {}, systems[system].name, createElement("small", {}, joinParts(notes)));
-  const items = query.rankings[system].map((documentIndex) => createDocumentItem(query, documentIndex));
+  const items = query.rankings[system].map((documentIndex) => createDocumentItem(query, documentIndex, system));
   if (items.length) items[0].tabIndex = 0;
   const demotions = (query.demotions?.[system] ?? []).map(([documentIndex, rank]) => {
     const change = `rank ${query.rankings[baseline].indexOf(documentIndex) + 1} → ${rank ?? absentLabel}`;
@@ -29,10 +29,10 @@ function createRanking(query, system) {
   return createElement("div", { className: "ranking" }, title, createElement("ol", {}, ...items), createElement("div", { className: "demotions" }, ...demotions));
 }
 
-function createDocumentItem(query, documentIndex) {
+function createDocumentItem(query, documentIndex, system) {
   const item = Object.assign(createDocumentElement("li", query, documentIndex), { tabIndex: -1 });
   if (query.texts) {
-    const text = texts[query.texts[documentIndex]] ?? createElement("em", {}, "text withheld");
+    const text = texts[(query.ownTexts?.[system] ?? query.texts)[documentIndex]] ?? createElement("em", {}, "text withheld");
     item.append(createElement("small", { dir: "auto" }, text));
   }
   return item;

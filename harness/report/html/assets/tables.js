@@ -41,13 +41,15 @@ function addSortAndFilter(table) {
   table.parentElement.before(createElement("div", { className: "controls" }, createElement("label", {}, "Filter systems", input)), status);
 }
 
-// A table that is wider than the page shows each row as a block of labelled values.
+const narrowScreen = matchMedia("screen and (max-width: 800px)");
+
+// On a narrow screen, a table that is wider than the page shows each row as a block of labelled values.
 function stackOnOverflow(table) {
   const titles = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
   for (const cell of table.querySelectorAll("td")) cell.dataset.title = titles[cell.cellIndex];
   const updateLayout = () => {
     table.classList.remove("stacked");
-    table.classList.toggle("stacked", table.offsetWidth > table.parentElement.clientWidth);
+    table.classList.toggle("stacked", narrowScreen.matches && table.offsetWidth > table.parentElement.clientWidth);
   };
   addEventListener("resize", updateLayout);
   table.closest("details")?.addEventListener("toggle", updateLayout);
