@@ -108,7 +108,7 @@ class EarlierRun(SummaryModel):
     changed_queries: Size
     """Queries that are not paired, because their text or scope differs."""
     relabelled_queries: Size
-    """Queries that `compare` does not pair, because their judgments differ."""
+    """Queries whose judgments differ. If there are any, `compare` pairs no query."""
     decision: str
     """The earlier run's decision on all its queries, such as `ship llm`."""
     systems: dict[str, SystemChange]

@@ -44,9 +44,15 @@ class PreviousRun(Protocol):
 class QueryMatch(NamedTuple):
     """The ids that two runs have in common, in three disjoint sets."""
 
-    paired: set[str]
+    unchanged: set[str]
     changed: set[str]  # in their text or scope
     relabelled: set[str]  # with the same text and scope, and other judgments
+
+    @property
+    def paired(self) -> set[str]:
+        """Empty if any query is relabelled. A query is often regraded because of its results, so
+        the others are a biased sample."""
+        return set() if self.relabelled else self.unchanged
 
 
 def match_queries(run: Run, other: Run) -> QueryMatch:
@@ -65,7 +71,7 @@ def match_queries(run: Run, other: Run) -> QueryMatch:
         elif has_other_judge or not (has_same_judgments or first.judgments == second.judgments):
             match.relabelled.add(query_id)
         else:
-            match.paired.add(query_id)
+            match.unchanged.add(query_id)
     return match
 
 

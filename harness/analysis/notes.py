@@ -406,14 +406,15 @@ def describe_earlier_run(summary: Summary) -> list[str]:
     if not (earlier := summary.earlier_run):
         return []
     date = f" of {earlier.created[:10]}" if earlier.created else ""
-    sentences = [
-        f"Paired with '{earlier.name}'{date} on {_format_query_count(earlier.paired_queries)}."
-    ]
+    pairing = f"Paired with '{earlier.name}'{date} on {_format_query_count(earlier.paired_queries)}"
+    if count := earlier.relabelled_queries:
+        cause = f"the judgments differ for {_format_query_count(count)}"
+        pairing = f"Not compared with '{earlier.name}'{date}: {cause}"
+    sentences = [f"{pairing}."]
     unpaired_counts = {
         "added": earlier.added_queries,
         "removed": earlier.removed_queries,
         "whose text or scope differs": earlier.changed_queries,
-        "whose judgments differ": earlier.relabelled_queries,
     }
     if parts := [f"{count:,} {cause}" for cause, count in unpaired_counts.items() if count]:
         sentences.append(f"Not paired: {', '.join(parts)}.")

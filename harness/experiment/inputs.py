@@ -167,7 +167,6 @@ def check_comparable(run: Run, previous: Result) -> None:
     if not previous.complete:
         raise InputError(f"--against: the result in {previous.directory} is incomplete")
     match = match_queries(run, previous.run)
-    # Leaving these out would bias the sample: a query is often regraded because of its results.
     if match.relabelled:
         raise InputError(
             f"--against: the judgments differ from those of {previous.directory} for "

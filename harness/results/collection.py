@@ -118,6 +118,7 @@ def compare_directories(directories: Iterable[Path]) -> ResultComparison:
     """Loads and tabulates results. Where two have the same directory name, paths name them.
 
     Each result is paired with the first one, of a preceding directory, that has any of its queries.
+    Results of the same name come first, since two datasets may have the same queries.
 
     Args:
         directories: Each holds a result, or a result for each of several datasets.
@@ -138,8 +139,10 @@ def compare_directories(directories: Iterable[Path]) -> ResultComparison:
     }
     comparison = ResultComparison({name: result.typed_summary for name, result in results.items()})
     index_by_name = dict(zip(results, indexes.values(), strict=True))
+    base_names = dict(zip(results, names, strict=True))
     for name, result in results.items():
-        for earlier_name, earlier in results.items():
+        for earlier_name in sorted(results, key=lambda n: base_names[n] != base_names[name]):
+            earlier = results[earlier_name]
             if index_by_name[earlier_name] < index_by_name[name] and _can_pair(result, earlier):
                 comparison.add_pair(name, result, earlier_name, earlier)
                 break

@@ -70,11 +70,23 @@ def test_query_with_other_text_or_judgments_is_never_paired():
     harness.run(experiment, "after")
     paired = harness.compare("before", "after")["paired"]["after"]
     assert paired["earlier_run"]["relabelled_queries"] == 1
-    assert paired["versus_earlier"]["mine"]["ties"] == 2
+    assert (paired["earlier_run"]["paired_queries"], paired["versus_earlier"]) == (0, {})
+    output = " ".join(run_cli("compare", "before", "after").out.split())
+    assert "Not compared with 'before'" in output and "differ for 1 query" in output
 
     replace_text("queries.jsonl", "query", "question")
     with pytest.raises(InputError, match="queries differ"):
         harness.run(experiment, against="before")
+
+
+def test_datasets_with_the_same_queries_are_paired_by_name():
+    experiment = create_experiment(3)
+    experiment["datasets"] = dict.fromkeys("ab", experiment.pop("dataset"))
+    for directory in "before", "after":
+        harness.run(experiment, directory)
+    paired = harness.compare("before", "after")["paired"]
+    earlier_names = {name: pair["earlier_run"]["name"] for name, pair in paired.items()}
+    assert earlier_names == {"after/a": "before/a", "after/b": "before/b"}
 
 
 def test_result_without_query_hashes_is_paired_by_its_records():
