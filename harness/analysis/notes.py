@@ -75,7 +75,7 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     if summary.earlier_run and not summary.earlier_run.systems:  # otherwise its table has them
         yield from describe_earlier_run(summary)
     yield from iter_holdout_notes(summary)
-    yield from _iter_race_notes(summary)
+    yield from iter_race_notes(summary)
     for name, system in summary.systems.items():
         clauses = [*_iter_call_notes(system), *_iter_ranking_notes(name, system)]
         for clause in (*clauses, *_iter_untested_notes(name, system, run)):
@@ -161,7 +161,7 @@ def iter_holdout_notes(summary: Summary) -> Iterator[str]:
         ) + " Choosing between systems by these queries overstates the gain." * bool(count)
 
 
-def _iter_race_notes(summary: Summary) -> Iterator[str]:
+def iter_race_notes(summary: Summary) -> Iterator[str]:
     if not (summary.complete and (race := summary.early_stopping)):
         return
     evaluation_total = race.total_queries * (len(summary.systems) - 1)

@@ -216,7 +216,7 @@ class Summary(SummaryModel):
     verdict: list[str]
     """The decision as a sentence, followed by its reasons."""
     notes: list[str]
-    """The remarks that are printed below the tables."""
+    """The remarks that the page and `--verbose` print below the tables."""
 
     @property
     def scored_systems(self) -> dict[str, SystemSummary]:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
@@ -20,6 +20,7 @@ from harness.analysis.notes import (
     describe_labels,
     describe_system_changes,
     iter_holdout_notes,
+    iter_race_notes,
 )
 from harness.analysis.summary import Summary
 from harness.analysis.warnings import SIMULATED_WARNING
@@ -28,6 +29,7 @@ from harness.report.summary_tables import (
     build_comparison_table,
     build_cutoff_table,
     build_earlier_run_table,
+    build_partial_table,
     build_secondary_tables,
     describe_gates,
     list_metrics,
@@ -224,8 +226,9 @@ def _iter_provenance(result: Result) -> Iterator[str]:
 
 
 def _iter_main_figures(summary: Summary) -> Iterator[str]:
-    """Yield the cut-off, and the change since the earlier run, of the recommended system or else
-    of the best."""
+    """Yield the extent of early stopping, and from each other table the row of the recommended
+    system, or else of the best."""
+    yield from islice(iter_race_notes(summary), 1)
     recommended = summary.decision and summary.decision.system
     label = recommended and summary.get_label(recommended)
 
@@ -236,6 +239,9 @@ def _iter_main_figures(summary: Summary) -> Iterator[str]:
     if (table := build_cutoff_table(summary)).rows:
         name, rule, recall, kept, *_ = select_row(table)
         yield f"Cut-off of {name}: {rule} keeps {kept} a query, at a recall of {recall}."
+    if (table := build_partial_table(summary)).rows:
+        name, value, difference = select_row(table)
+        yield f"{table.legend} The best is {name}: {summary.headline} {value} ({difference})."
     if (table := build_earlier_run_table(summary)).rows:
         name, change, cost, latency = select_row(table)
         yield (

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import harness
 import helpers
 from harness.report.table import get_line_width
+from harness.report.terminal import format_brief_result
 from helpers import write_data
 
 run_cli = partial(helpers.run_cli, is_verbose=False)
@@ -20,6 +22,12 @@ SYSTEM = f'{BACKEND}[systems.llm]\nkind = "llm"\n'
 BM25 = '[systems.bm25]\nkind = "bm25"\n'
 JUDGE = '[judge]\nbackend = "b"\n'
 FAILING_GATE = '[[gates]]\nsystem = "llm"\nvalue = "nDCG@10"\nmin = 2\n'
+
+
+@pytest.fixture(autouse=True)
+def skip_page_rendering(monkeypatch):
+    """Drawing the charts would take most of each test's time."""
+    monkeypatch.setattr("harness.report.html.render_page", lambda *_: "<title>Reranker report")
 
 
 def run_next_command(output):
@@ -61,6 +69,16 @@ def test_a_dozen_systems_all_have_a_row():
     row_names = {line.split()[0] for line in command_result.out.splitlines() if line}
     assert summary["systems"].keys() <= row_names
     assert count_lines(command_result, 100) <= 25
+
+
+def test_early_stopping_and_a_leak_are_stated_among_many_systems():
+    text = write_data(queries=40) + SYSTEM + f"depth = {list(range(2, 20))}\n"
+    Path("experiment.toml").write_text(text + "[decision]\nearly_stopping = true\n")
+    result = harness.run("experiment.toml")
+    result.typed_summary.systems["llm-depth2"].leak = "it has the grades"
+    output = format_brief_result(result, ["Paid."])
+    assert "Early stopping used" in output and "A leak flatters llm-depth2" in output
+    assert "systems," in output.splitlines()[-1] and len(output.splitlines()) <= 25
 
 
 def test_omitted_column_keeps_its_mark_and_legend(monkeypatch):
