@@ -8,7 +8,7 @@ from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.commands import FEATURES, write_inputs
+from benchmarks.commands import RELEASED_FEATURES, write_inputs
 from benchmarks.process import HARNESS_COMMAND, ResultRow, measure_process
 from benchmarks.server import start_server
 
@@ -28,7 +28,7 @@ def run_benchmark(quick: bool) -> list[ResultRow]:
             write_inputs(directory, query_count, server)
         return [
             (name, f"1x {_RELEASE_COMMIT}", _compare_command(arguments, directories, rounds))
-            for name, (arguments, _) in FEATURES.items()
+            for name, (arguments, _) in RELEASED_FEATURES.items()
         ]
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import batched, chain, combinations, pairwise, repeat, starmap
+from itertools import batched, chain, combinations, islice, repeat, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness._utils.values import suggest_name
@@ -56,7 +56,7 @@ class JudgedRanks:
         return _assign_ranks(self.grades, self.count_results())
 
     def sort_by_grade(self) -> JudgedRanks:
-        """Returns the ideal rankings of these results."""
+        """Returns the ideal rankings of these results, which may be in any order."""
         import numpy as np
 
         positive = self.select_results(self.grades > 0)
@@ -72,11 +72,11 @@ class JudgedRanks:
         """Sums a value of each result by ranking. Unlike numpy's, Python's sum is compensated."""
         import numpy as np
 
-        items, bounds = values.tolist(), [0, *self.count_results().cumsum().tolist()]
-        return np.array([sum(items[start:stop]) for start, stop in pairwise(bounds)], float)
+        groups = map(islice, repeat(iter(values.tolist())), self.count_results().tolist())
+        return np.fromiter(map(sum, groups), float)
 
 
-def build_ideal_ranks(grades_by_ranking: Iterable[Iterable[float]]) -> JudgedRanks:
+def _build_ideal_ranks(grades_by_ranking: Iterable[Iterable[float]]) -> JudgedRanks:
     """Returns the ideal ranking for each collection of grades."""
     ideal = _rank_grades([sorted(grades, reverse=True) for grades in grades_by_ranking])
     return ideal.select_results(ideal.grades > 0)
@@ -127,7 +127,7 @@ class Metric:
         values, depth = [], None if self.judged_only else self.k
         for batch in batched(orders, _BATCH_SIZE, strict=False):
             actual = [list(map(grades.get, ids[:depth], repeat(-1))) for ids, grades, _ in batch]
-            ideal = build_ideal_ranks(starmap(self._list_scope_grades, batch))
+            ideal = _build_ideal_ranks(starmap(self._list_scope_grades, batch))
             values += self.score_ranks(_rank_grades(actual), ideal)
         return values
 

@@ -1,14 +1,16 @@
 """Reads, merges and writes graded judgments."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness.data.escapes import format_trec_ids
 from harness.data.readers import Table, TableSchema
 from harness.data.readers.columns import DOCUMENT_ID, QUERY_ID
-from harness.data.readers.text import MODEL_MARKER
+from harness.data.readers.text import MODEL_MARKER, LineError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Qrels = dict[str, dict[str, float]]  # query id -> document id -> grade
 
@@ -24,6 +26,7 @@ QRELS = TableSchema(
     layouts=(("query_id", "q0", "document_id", "grade"), ("query_id", "document_id", "grade")),
     number="grade",
 )
+_PAIR = ["query_id", "document_id"]
 MAX_GRADE = 3  # of a judge's default scale
 _GRADE_LIMIT = 1000  # an exponential gain overflows soon after
 _GRADE_MAP_HINT = (
@@ -32,8 +35,8 @@ _GRADE_MAP_HINT = (
 )
 
 
-class Judgments(NamedTuple):
-    grades: Qrels
+class Judgments[Grades](NamedTuple):
+    grades: Grades
     # Each lists document ids by query id.
     blanks: dict[str, list[str]]  # listed, but graded in no table
     model_labelled: dict[str, list[str]]
@@ -54,44 +57,53 @@ def read_qrels(tables: Sequence[Table], grade_map: Mapping[str, float] | None = 
 
 def read_judgments(
     tables: Sequence[Table], grade_map: Mapping[str, float] | None, *, allow_blank: bool = False
-) -> Judgments:
-    """Reads and merges judgments.
+) -> Judgments[Qrels]:
+    """Returns the result of `read_judgment_frame`, with grades by query id and document id."""
+    if not tables:
+        return Judgments({}, {}, {})
+    frame, blanks, model_labelled = read_judgment_frame(tables, grade_map, allow_blank=allow_blank)
+    grades: Qrels = {}
+    for query, document, grade in zip(*(frame[name].tolist() for name in frame), strict=True):
+        grades.setdefault(query, {})[document] = grade
+    return Judgments(grades, blanks, model_labelled)
+
+
+def read_judgment_frame(
+    tables: Sequence[Table], grade_map: Mapping[str, float] | None, *, allow_blank: bool = False
+) -> Judgments[pd.DataFrame]:
+    """Reads and merges judgments. `grades` has a row for each pair, with `QRELS.required`.
 
     Args:
         tables: The sources. All but the first may have blank grades, as `unjudged.csv` does.
         grade_map: The grade of each lower-case label.
         allow_blank: The first table may have blank grades too.
     """
+    import pandas as pd
+
     label_grades = {"true": "1", "false": "0"} | {k: str(v) for k, v in (grade_map or {}).items()}
-    judgments: Qrels = {}
-    blank_pairs: list[tuple[str, str]] = []
-    model_pairs: list[tuple[str, str]] = []
-    for table_index, table in enumerate(tables):
-        rows = _read_rows(table, label_grades, allow_blank, is_first=table_index == 0)
-        for line, query, document, grade, is_model_labelled in rows:
-            if is_model_labelled:
-                model_pairs.append((query, document))
-            if math.isnan(grade):
-                blank_pairs.append((query, document))
-                continue
-            if abs(grade) > _GRADE_LIMIT:
-                raise table.create_error(
-                    line, f"the grade {grade:g} is past the limit of {_GRADE_LIMIT}"
-                )
-            previous_grade = judgments.setdefault(query, {}).setdefault(document, grade)
-            if previous_grade != grade:
-                pair = f"query '{query}' and document '{document}'"
-                raise table.create_error(
-                    line, f"{pair} have two grades, {previous_grade:g} and {grade:g}"
-                )
-    ungraded_pairs = [(q, d) for q, d in blank_pairs if d not in judgments.get(q, ())]
-    return Judgments(judgments, _group_by_query(ungraded_pairs), _group_by_query(model_pairs))
+    rows = pd.concat(
+        _read_rows(table, label_grades, allow_blank, is_first=index == 0).assign(table_index=index)
+        for index, table in enumerate(tables)
+    )
+    model_labelled = _group_by_query(rows[rows["is_model_labelled"]])
+    is_blank = rows["grade"].isna()
+    if rows.duplicated(_PAIR).any():
+        first_grades = rows.groupby(_PAIR, sort=False)["grade"].transform("first")  # skips blanks
+        if (is_conflict := ~is_blank & (rows["grade"] != first_grades)).any():
+            row, first_grade = rows[is_conflict].iloc[0], first_grades[is_conflict].iloc[0]
+            pair = f"query '{row['query_id']}' and document '{row['document_id']}'"
+            reason = f"{pair} have two grades, {first_grade:g} and {row['grade']:g}"
+            raise tables[row["table_index"]].create_error(rows.index[is_conflict][0], reason)
+        rows = rows[~is_blank | first_grades.isna()].drop_duplicates(_PAIR)
+        is_blank = rows["grade"].isna()
+    graded = rows.loc[~is_blank, list(QRELS.required)]
+    return Judgments(graded, _group_by_query(rows[is_blank]), model_labelled)
 
 
 def _read_rows(
     table: Table, label_grades: Mapping[str, str], allow_blank: bool, *, is_first: bool
-) -> Iterable[tuple[int, str, str, float, bool]]:
-    """Returns each row's line number, ids and grade, and whether it has `MODEL_MARKER`."""
+) -> pd.DataFrame:
+    """Returns each row's ids and grade, and whether it has `MODEL_MARKER`, by line number."""
     from harness.data.readers.cells import read_ids, read_numbers, read_texts  # loads pandas
 
     frame = table.read_frame()
@@ -102,18 +114,21 @@ def _read_rows(
             raise ValueError("there are no judgments in it")
         queries, documents = read_ids(frame, "query_id"), read_ids(frame, "document_id")
         cells = read_texts(frame["grade"])
-        mapped_grades = cells.str.lower().map(label_grades)
-        cells = cells.mask(mapped_grades.notna(), mapped_grades)
+        if (is_label := (labels := cells.str.lower()).isin(label_grades)).any():
+            cells = cells.mask(is_label, labels.map(label_grades))
         grades = read_numbers(cells, allow_blank=allow_blank or not is_first, hint=_GRADE_MAP_HINT)
-    markers = [MODEL_MARKER, f"{MODEL_MARKER}%"]
-    is_marked = frame["q0"].isin(markers).tolist() if "q0" in frame else [False] * len(frame)
-    columns = queries.tolist(), documents.tolist(), grades.tolist()
-    return zip(frame.index, *columns, is_marked, strict=True)
+        if (is_past_limit := abs(grades) > _GRADE_LIMIT).any():
+            reason = f"the grade {grades[is_past_limit][0]:g} is past the limit of {_GRADE_LIMIT}"
+            raise LineError(frame.index[is_past_limit][0], reason)
+    is_marked = "q0" in frame and frame["q0"].isin([MODEL_MARKER, f"{MODEL_MARKER}%"])
+    return queries.to_frame("query_id").assign(
+        document_id=documents, grade=grades, is_model_labelled=is_marked
+    )
 
 
-def _group_by_query(pairs: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+def _group_by_query(rows: pd.DataFrame) -> dict[str, list[str]]:
     documents: dict[str, list[str]] = {}
-    for query, document in dict.fromkeys(pairs):
+    for query, document in dict.fromkeys(zip(*(rows[n].tolist() for n in _PAIR), strict=True)):
         documents.setdefault(query, []).append(document)
     return documents
 

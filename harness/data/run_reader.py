@@ -1,6 +1,6 @@
 """Reads a run file of millions of lines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, pairwise
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from harness.data.readers import Table
-from harness.data.readers.cells import read_ids, read_numbers, read_texts
+from harness.data.readers.cells import read_ids, read_numbers, read_texts, to_text_array
 from harness.data.readers.text import LineError
 from harness.data.runs import OrderIssue, RunRanking
 
@@ -23,17 +23,15 @@ Ranks = NDArray[Any]  # of any signed numeric type
 
 
 def _find_suspect_queries(
-    codes: NDArray[np.int32], scores: NDArray[np.float64], ranks: Ranks
-) -> set[int]:
+    bounds: NDArray[np.intp], scores: NDArray[np.float64], ranks: Ranks
+) -> list[int]:
     """Returns the codes of the queries that may have an order issue, in one pass over the rows,
-    which are grouped by query."""
-    is_same_query = codes[1:] == codes[:-1]
-    is_unordered = (scores[1:] > scores[:-1]) | (ranks[1:] < ranks[:-1])
-    last_rows = np.flatnonzero(np.append(~is_same_query, True))
-    first_rows = np.append(0, last_rows[:-1] + 1)
+    which are sorted by query and then by descending score."""
+    first_rows, last_rows = bounds[:-1], bounds[1:] - 1
     is_tied = (scores[first_rows] == scores[last_rows]) & (first_rows < last_rows)
-    unordered_codes = np.unique(codes[1:][is_same_query & is_unordered])
-    return {*unordered_codes.tolist(), *codes[first_rows[is_tied]].tolist()}
+    is_falling = np.append(False, ranks[1:] < ranks[:-1])
+    is_falling[first_rows] = False
+    return np.flatnonzero(is_tied | np.logical_or.reduceat(is_falling, first_rows)).tolist()
 
 
 def classify_ties(ranks: Ranks) -> OrderIssue:
@@ -75,12 +73,12 @@ class SortedRun:
         executor = ThreadPoolExecutor(1)
         self._duplicate_check = executor.submit(self._reject_duplicates, table, lines)
         executor.shutdown(wait=False)
+        sorted_ranks = self._sort_by_score()
         self.order_issues = {
             self.queries[code]: _classify_order(self._documents[rows], scores[rows], ranks[rows])
-            for code in _find_suspect_queries(codes, scores, ranks)
+            for code in _find_suspect_queries(self._bounds, self._scores, sorted_ranks)
             for rows in [self._get_slice(code)]
         }
-        self._sort_by_score()
 
     def iter_rankings(self) -> Iterator[tuple[str, RunRanking]]:
         self._duplicate_check.result()
@@ -95,15 +93,14 @@ class SortedRun:
 
     def find_queries(self, queries: Sequence[str]) -> NDArray[np.intp]:
         """Returns the code of each query, which is its index in `self.queries`, or else -1."""
-        codes = {query: code for code, query in enumerate(self.queries)}
-        return np.array([codes.get(query, -1) for query in queries], np.intp)
+        return pd.Index(self.queries, object).get_indexer(pd.Index(queries, object))
 
-    def find_ranks(self, codes: NDArray[np.intp], documents: Sequence[str]) -> NDArray[np.intp]:
+    def find_ranks(self, codes: NDArray[np.intp], documents: Collection[str]) -> NDArray[np.intp]:
         """Returns the 1-based rank of each distinct pair of a query's code and a document, or 0
         if the run lacks the pair."""
-        values, base = pa.array(documents, self._documents.type), np.intp(len(documents))
+        values, base = pa.chunked_array(to_text_array(documents)), np.intp(len(documents))
         # A document's code is its first index in `values`. One call builds the hash table once.
-        found = pc.index_in(pa.chunked_array([values, *self._documents.chunks]), values)
+        found = pc.index_in(pa.chunked_array(values.chunks + self._documents.chunks), values)
         rows = pc.indices_nonzero(found[base:].is_valid()).to_numpy().astype(np.intp)
         document_codes = found.drop_null().to_numpy()
         pair_indices = pc.index_in(
@@ -137,14 +134,18 @@ class SortedRun:
                 reason = f"document '{document}' is in the ranking of query '{query}' twice"
                 raise table.create_error(lines[start + row], reason)
 
-    def _sort_by_score(self) -> None:
-        """Sorts `_scores`, and sets `_rows` to the row of each. Most files need no sort."""
-        codes, scores = self._codes, self._scores
-        is_rising = (codes[1:] == codes[:-1]) & (scores[1:] > scores[:-1])
-        if is_rising.any():
-            for query_slice in map(self._get_slice, np.unique(codes[1:][is_rising]).tolist()):
-                self._rows[query_slice] = query_slice.start + np.argsort(-scores[query_slice])
-            self._scores = scores[self._rows]
+    def _sort_by_score(self) -> Ranks:
+        """Sorts `_scores`, sets `_rows` to the row of each, and returns the ranks in that order."""
+        scores, first_rows = self._scores, self._bounds[:-1]
+        is_rising = np.append(False, scores[1:] > scores[:-1])
+        is_rising[first_rows] = False
+        if not is_rising.any():  # most files need no sort
+            return self._ranks
+        for code in np.flatnonzero(np.logical_or.reduceat(is_rising, first_rows)).tolist():
+            query_slice = self._get_slice(code)
+            self._rows[query_slice] = query_slice.start + (-scores[query_slice]).argsort()
+        self._scores = scores[self._rows]
+        return self._ranks[self._rows]
 
     def _sort_ties(self, is_required: NDArray[np.bool]) -> None:
         """Sorts by id each group of equal scores that has a row for which `is_required` is true."""
@@ -182,14 +183,15 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
         order_cells = frame[order_column]
         # TREC has no digit grouping, so its cells are parsed without waiting for the whole column.
         if "q0" in table.columns.implied_names:
-            order_cells = pd.Series(read_numbers(order_cells), frame.index, "double[pyarrow]")
+            order_cells = pd.Series(read_numbers(order_cells), frame.index, copy=False)
         # Consecutive rows mostly have the same query, which is then hashed once.
-        query_runs = pc.run_end_encode(_read_id_array(frame, "query_id").combine_chunks())
-        encoded = query_runs.values.dictionary_encode()
+        query_ids = _read_id_array(frame, "query_id")
+        is_first = np.append(True, np.asarray(pc.not_equal(query_ids[1:], query_ids[:-1]), bool))
+        encoded = query_ids.filter(is_first).combine_chunks().dictionary_encode()
         global_codes = [queries.setdefault(q, len(queries)) for q in encoded.dictionary.to_pylist()]
         return (
             np.array(global_codes, np.int32)[encoded.indices.to_numpy()],
-            np.diff(query_runs.run_ends, prepend=np.int32(0)),
+            np.diff(np.flatnonzero(is_first), append=len(frame)).astype(np.int32),
             _read_id_array(frame, "document_id").chunks,
             order_cells,
             _parse_ranks(frame),

@@ -1,11 +1,10 @@
 """`score`: the metrics of run files, and each run's comparison with the baseline."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -17,19 +16,12 @@ from harness.clicks.manifest import JUDGED_ONLY_NOTE
 from harness.clicks.storage import find_label_directories
 from harness.core import InputError
 from harness.data.column_mapping import check_mapped_names, check_mapping_keys
-from harness.data.qrels import MAX_GRADE, QRELS, Qrels, read_judgments
+from harness.data.qrels import MAX_GRADE, QRELS, Qrels, read_judgment_frame
 from harness.data.readers import Source, Table
 from harness.data.run_reader import SortedRun
 from harness.data.runs import RUN, describe_order_issues
 from harness.data.settings import ReaderSettings
-from harness.labeling.audit import MIN_AUDITED_QUERIES, read_audit
-from harness.metrics import (
-    JudgedRanks,
-    Metric,
-    build_ideal_ranks,
-    describe_unreached_threshold,
-    parse_metrics,
-)
+from harness.metrics import Array, JudgedRanks, Metric, describe_unreached_threshold, parse_metrics
 from harness.statistics.descriptive import Test, compute_mean
 from harness.statistics.paired import Difference, apply_holm_correction, estimate_corrected_mean
 
@@ -106,6 +98,45 @@ class Scores:
         return "\n".join([self.table.to_string(), *self.notes])
 
 
+class _JudgedPairs(NamedTuple):
+    """Judgments as arrays, since a dict for each query would take longer than the metrics."""
+
+    queries: list[str]
+    indices: Array  # of each pair's query
+    documents: pd.Series[str]
+    grades: Array
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame) -> _JudgedPairs:
+        indices, queries = pd.factorize(frame["query_id"])
+        return cls(queries.tolist(), indices, frame["document_id"], frame["grade"].to_numpy())
+
+    @classmethod
+    def from_qrels(cls, qrels: Qrels) -> _JudgedPairs:
+        rows = [(query, *item) for query, grades in qrels.items() for item in grades.items()]
+        return cls.from_frame(pd.DataFrame(rows, columns=QRELS.required))
+
+    def find_ranks(self, run: SortedRun) -> JudgedRanks:
+        """Returns a ranking for each query, which is empty if `run` lacks the query."""
+        codes = run.find_queries(self.queries)
+        ranks = run.find_ranks(codes[self.indices], self.documents)
+        rows = np.flatnonzero(ranks)
+        rows = rows[np.argsort(self.indices[rows] * ranks.max() + ranks[rows], stable=True)]
+        lengths = np.where(codes < 0, 0, run.lengths[codes])
+        return JudgedRanks(self.indices[rows], ranks[rows], self.grades[rows], lengths)
+
+    def score_ranks(self, actual: JudgedRanks, metrics: Iterable[Metric]) -> dict[str, list[float]]:
+        """Scores the result of `find_ranks`, by metric name."""
+        unranked = JudgedRanks(
+            self.indices, np.zeros_like(self.indices), self.grades, actual.lengths
+        )
+        ideal = unranked.sort_by_grade()
+        return {
+            m.name: m.score_ranks(actual, ideal if m.scope == "all" else actual.sort_by_grade())
+            for m in metrics
+        }
+
+
 def score_runs(
     qrels: Sequence[Source],
     runs: Mapping[str, Source],
@@ -140,32 +171,30 @@ def score_runs(
     run_tables = {name: reader.create_table(source, RUN) for name, source in runs.items()}
     from_clicks = bool(find_label_directories(tables))
     metrics = parse_metrics(metric_names, from_clicks=from_clicks)
-    judgments, _, model_labelled = read_judgments(tables, reader.grade_map)
+    frame, _, model_labelled = read_judgment_frame(tables, reader.grade_map)
+    judgments = _JudgedPairs.from_frame(frame)
     scores = Scores({}, [], {}, baseline or next(iter(runs)), test)
     scores.is_model_labelled = bool(model_qrels or model_labelled)
-    human_grades: Qrels = {}
+    human = None
     if model_qrels:
         if test != "t":
             raise InputError(f"model_qrels needs test 't', got '{test}'")
-        human_grades = _read_human_grades(audit_tables, reader, judgments, scores.notes)
-        judgments |= {query: {} for query in human_grades if query not in judgments}
+        human = _read_human_grades(audit_tables, reader, judgments, scores.notes)
+        judgments = judgments._replace(queries=[*dict.fromkeys(judgments.queries + human.queries)])
     elif model_labelled:
         scores.notes.append("These judgments have model-labelled grades, which are not audited.")
-    scores.queries = list(judgments)
+    scores.queries = judgments.queries
     if from_clicks and any(metric.judged_only for metric in metrics):
         scores.notes.append(JUDGED_ONLY_NOTE)
-    max_grade = max(max(grades.values(), default=0) for grades in judgments.values())
-    scores.notes += describe_unreached_threshold(metrics, max_grade)
-    ideal = build_ideal_ranks(grades.values() for grades in judgments.values())
+    scores.notes += describe_unreached_threshold(metrics, judgments.grades.max())
     for name, table in run_tables.items():
         run = SortedRun(table)
-        actual = _find_judged_ranks(run, judgments)
+        actual = judgments.find_ranks(run)
         scores.notes += _check_run(run, actual, table.name, tables[0].name, judgments)
-        scores.values[name] = {m.name: _score_ranks(m, actual, ideal) for m in metrics}
-        if human_grades:
-            human_ideal = build_ideal_ranks(grades.values() for grades in human_grades.values())
-            values = _score_ranks(metrics[0], _find_judged_ranks(run, human_grades), human_ideal)
-            scores.human_values[name] = dict(zip(human_grades, values, strict=True))
+        scores.values[name] = judgments.score_ranks(actual, metrics)
+        if human:
+            (values,) = human.score_ranks(human.find_ranks(run), metrics[:1]).values()
+            scores.human_values[name] = dict(zip(human.queries, values, strict=True))
         del run  # to free its memory before the next run is read
         scores.missing[name] = count = int((actual.lengths == 0).sum())
         if count:
@@ -176,18 +205,19 @@ def score_runs(
 
 
 def _read_human_grades(
-    tables: Sequence[Table], reader: ReaderSettings, model_grades: Qrels, notes: list[str]
-) -> Qrels:
-    max_grade = max(MAX_GRADE, *(grade for row in model_grades.values() for grade in row.values()))
-    audit = read_audit(tables, reader.grade_map, max_grade)
+    tables: Sequence[Table], reader: ReaderSettings, model: _JudgedPairs, notes: list[str]
+) -> _JudgedPairs:
+    from harness.labeling.audit import MIN_AUDITED_QUERIES, read_audit  # slow to import
+
+    audit = read_audit(tables, reader.grade_map, max(MAX_GRADE, float(model.grades.max())))
     grades = {query: row for query, row in audit.complete_grades.items() if row}
     if len(grades) < MIN_AUDITED_QUERIES:
         raise InputError(
             f"{tables[0].name}: model_qrels needs at least {MIN_AUDITED_QUERIES} queries without "
             f"a blank grade, got {len(grades)}"
         )
-    if model_grades.keys().isdisjoint(grades):
-        sides = (tables[0].name, grades), ("the model qrels", model_grades)
+    if grades.keys().isdisjoint(model.queries):
+        sides = (tables[0].name, grades), ("the model qrels", model.queries)
         raise InputError(describe_id_mismatch("query", *sides))
     notes.append(
         "Means are model-labelled. Differences are corrected with the human grades of "
@@ -197,11 +227,11 @@ def _read_human_grades(
         notes.append(f"Queries left out of that sample for a blank grade: {len(audit.blanks):,}.")
     if count := sum(map(len, audit.withheld.values())):
         notes.append(f"Rows with neither text nor a grade, counted as not relevant: {count:,}.")
-    if count := len(grades.keys() - model_grades.keys()):
+    if count := len(grades.keys() - model.queries):
         notes.append(
             f"Queries of that sample that the model qrels lack, scored 0 there: {count:,}."
         )
-    return grades
+    return _JudgedPairs.from_qrels(grades)
 
 
 def assign_run_names(sources: Sequence[Source]) -> dict[str, Source]:
@@ -217,36 +247,19 @@ def assign_run_names(sources: Sequence[Source]) -> dict[str, Source]:
     }
 
 
-def _find_judged_ranks(run: SortedRun, judgments: Qrels) -> JudgedRanks:
-    """Returns a ranking for each query of `judgments`, which is empty if `run` lacks the query."""
-    indices = np.arange(len(judgments)).repeat([len(grades) for grades in judgments.values()])
-    codes = run.find_queries(list(judgments))
-    ranks = run.find_ranks(codes[indices], list(chain.from_iterable(judgments.values())))
-    grades = np.array([grade for row in judgments.values() for grade in row.values()], float)
-    rows = np.flatnonzero(ranks)
-    rows = rows[np.lexsort((ranks[rows], indices[rows]))]
-    lengths = np.where(codes < 0, 0, run.lengths[codes])
-    return JudgedRanks(indices[rows], ranks[rows], grades[rows], lengths)
-
-
-def _score_ranks(metric: Metric, actual: JudgedRanks, ideal: JudgedRanks) -> list[float]:
-    return metric.score_ranks(
-        actual, actual.sort_by_grade() if metric.scope == "candidates" else ideal
-    )
-
-
 def _check_run(
-    run: SortedRun, actual: JudgedRanks, run_name: str, qrels_name: str, judgments: Qrels
+    run: SortedRun, actual: JudgedRanks, run_name: str, qrels_name: str, judgments: _JudgedPairs
 ) -> list[str]:
     """Returns warnings about `run`, or raises InputError if it has no judged query."""
-    queries = [query for query in run.queries if query in judgments]
-    if not queries:
-        sides = (run_name, run.queries), (qrels_name, judgments)
+    if not actual.lengths.any():
+        sides = (run_name, run.queries), (qrels_name, judgments.queries)
         raise InputError(describe_id_mismatch("query", *sides))
-    issues = Counter(filter(None, map(run.order_issues.get, queries)))
+    issues = Counter(filter(None, map(run.order_issues.get, judgments.queries)))
     notes = [f"{run_name}: {issue}." for issue in describe_order_issues(issues)]
     if not len(actual.ranks):  # zeros are right, but far more often the ids are spelt differently
-        query, ranking = next(item for item in run.iter_rankings() if item[0] in judgments)
-        document_sides = (run_name, ranking.ids), (qrels_name, judgments[query])
+        index = int(actual.lengths.argmax())
+        ranking = next(r for query, r in run.iter_rankings() if query == judgments.queries[index])
+        judged_ids = judgments.documents[judgments.indices == index].tolist()
+        document_sides = (run_name, ranking.ids), (qrels_name, judged_ids)
         notes.append(describe_id_mismatch("document", *document_sides))
     return notes

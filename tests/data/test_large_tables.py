@@ -73,3 +73,17 @@ def test_run_order_is_score_then_id_for_any_block_size(scores, block_size):
         expected[query].index(document) + 1 if (query, document) in scores else 0
         for query, document in pairs
     ]
+
+
+def test_long_line_does_not_compensate_for_short_line():
+    lines = [f"q Q0 d{rank} {rank} 1.5 t\n" for rank in range(200)]
+    lines[150:152] = "q Q0 a 1\n", "2 t q Q0 b 2 1.5 t\n"
+    Path("run.trec").write_text("".join(lines))
+    with pytest.raises(InputError, match="line 151: expected 6 fields"):
+        SortedRun(Table("run.trec", RUN))
+
+
+def test_scores_have_double_precision():
+    Path("run.trec").write_text("q Q0 a 1 0.99999999 t\nq Q0 b 2 0.99999998 t\n")
+    ((_, ranking),) = SortedRun(Table("run.trec", RUN)).iter_rankings()
+    assert ranking.ids == ["a", "b"]

@@ -65,7 +65,7 @@ def read_required_texts(column: pd.Series[Any]) -> pd.Series[str]:
         column: Values indexed by line number.
     """
     cells = read_texts(column)
-    if pc.min(pc.binary_length(pa.array(cells))).as_py() == 0:
+    if pc.any(pc.equal(pa.array(cells), "")).as_py():
         raise LineError(_get_first_line(cells == ""), f"the {column.name} is empty")
     return cells
 
