@@ -202,6 +202,34 @@ def test_existing_judgments_apply_by_text_beside_other_systems():
     assert 0 < len(read_run_file("shadow")) == 20 - summary["dataset"]["held_out_queries"] < 20
 
 
+def test_search_system_early_stopping_and_holdout_work_on_a_log():
+    def search(query_text, depth):
+        prefix = f"q{query_text.split()[1]}d"
+        return [document for document in documents if document["id"].startswith(prefix)]
+
+    write_log([create_request(q) for q in range(80)], 80)
+    documents = list(map(json.loads, Path("corpus.jsonl").read_text().splitlines()))
+    experiment = {
+        "dataset": {"path": ".", "shadow_log": "shadow.jsonl", "holdout": 0.5},
+        "systems": {"engine": {"kind": "search", "function": search}},
+        "decision": {"early_stopping": True},
+    }
+    results = [harness.run(experiment, holdout=holdout) for holdout in (False, True)]
+    for result in results:
+        assert result.summary["decision"]["system"] == "shadow"
+        assert get_orders(result, "engine") == get_orders(result, "candidates")
+    assert get_orders(results[0], "shadow").keys().isdisjoint(get_orders(results[1], "shadow"))
+
+
+def test_log_has_no_document_text_from_a_providers_error(mock_llm):
+    text = "The merger with Initech closes on the first of March."
+    mock_llm.status(503, f"cannot process: {text}", times=10)
+    with harness.Reranker(mock_llm.backend(retries=0), shadow=True) as reranker:
+        reranker.rerank("query", {"a": text, "b": "other"})
+    error = json.loads(Path("shadow.jsonl").read_text())["error"]
+    assert "503" in error and "Initech" not in error
+
+
 def test_cutoff_uses_logged_scores_and_a_fixed_count_after_a_fallback():
     requests = [create_request(q, scores=[0.9, 0.8, 0.1, 0.1]) for q in range(40)]
     write_log([*requests, create_request(40, order=None, error="dropped")], 41)

@@ -304,6 +304,18 @@ def test_model_failure_and_spend_cap_give_the_fallback_order(start_service, mock
 
 
 @requires_extra
+def test_rejected_call_is_logged_as_a_fallback(start_service, mock_llm, caplog):
+    mock_llm.judge = perfect_judge()
+    run_experiment(
+        Path.cwd(), {"llm": {"kind": "llm", "depth": 2}}, backends={"b": mock_llm.backend()}
+    )
+    client = start_service("llm", Path("out"))
+    mock_llm.status(400, f"the context length is exceeded by {SECRET}")
+    assert post_request(client, ["a", "b"], SECRET).json()["fell_back"]
+    assert ("a call was rejected" in caplog.text, SECRET in caplog.text) == (True, False)
+
+
+@requires_extra
 def test_unusable_options_are_refused_at_startup(result_directory, monkeypatch):
     monkeypatch.setenv("EMPTY_KEY", " ")
     monkeypatch.delenv("UNSET_KEY", raising=False)
