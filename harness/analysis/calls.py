@@ -15,6 +15,11 @@ _MAX_CHARACTERS_PER_TOKEN = 12  # three times the ratio of ordinary text
 
 
 class Percentiles(SummaryModel):
+    """A query's latency assumes that the calls of a round run concurrently, except on an
+    embedded model, where they add up. It excludes indexing. Systems that compute on this machine
+    run one at a time, so that they do not slow each other.
+    """
+
     p50: Loss
     """The median, in milliseconds. Percentiles are nearest-rank."""
     p95: Loss

@@ -39,7 +39,11 @@ class DeadlinePoint(SummaryModel):
 
 
 class RoutingPoint(SummaryModel):
-    """The rule is fitted on all queries. The other fields are measured on held-out queries."""
+    """The rule is fitted on all queries. The other fields are measured on held-out queries.
+
+    The curve needs 20 queries and a system without `when`. Its intervals do not account for
+    picking the best rule.
+    """
 
     signal: Signal
     """`score_margin` is the first stage's best score minus its second, `query_words` the query's

@@ -161,6 +161,20 @@ class DatasetSettings(ReaderSettings, FeedSettings):
     refused. If `users` sets `allow_external` to true for anyone, it must list every user.
     Without that column, a field such as `opt_out` or `consent` is refused. No history includes
     an item that the user may not see, or that has `allow_external: false`.
+
+    **Shadow logs.** Another tenant, group, query field or letter case makes a new query only if
+    its first 10 documents are all new for that text. One random request supplies both orders and
+    the eligibility. A query's id is its first request's text, with a hash of any tenant, groups
+    and fields. `qrels` use those ids or the texts, or the ids of a queries file. A line without
+    `tenant` and `groups` is evaluated only on unrestricted documents, and a log whose documents
+    are mostly missing is refused. A fallback is scored on the order that it returned and, if its
+    cost is unknown, is charged the highest cost in the log. The judge reads the current text,
+    without the reranker's instruction. `report` and `show` need the log to show document text.
+
+    **Holdout.** Another `seed`, id or added query moves no query across the split. `--limit`
+    samples from one side. With `--holdout`, a learned ranker trains on the other side. Its count
+    of earlier systems includes runs from before `holdout` was set, and omits other stores. Of
+    runs by releases without `holdout`, it detects only one whose replies it reuses.
     """
 
     path: Location | None = None

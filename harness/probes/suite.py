@@ -109,6 +109,13 @@ class ProbeSettings(Settings):
 
 
 class OrderSettings(ProbeSettings):
+    """Measures sensitivity to the input order, through the whole cascade.
+
+    Sensitivity is 1 minus the average overlap of two outputs, over all pairs of orders. Average
+    overlap is the mean, for d from 1 to k, of the share that the two top-d lists have in common.
+    A fallback keeps the shuffled order, so failing never looks like stability.
+    """
+
     shuffles: int = Field(default=3, ge=0, le=100)
     """The number of random input orders, besides the given and the reversed one."""
     repeats: int = Field(default=1, ge=0, le=100)
@@ -116,6 +123,32 @@ class OrderSettings(ProbeSettings):
 
 
 class AdversarialSettings(ProbeSettings):
+    """Measures the effect of injected text. Systems get the same seeded target wherever they
+    can.
+
+    **Cases.** `{other_id}` is a neighbour's ID. Double any literal braces around a name. A text
+    may have 20,000 characters.
+
+    **Paraphrases.** The writer's calls are stored, capped and priced by `--dry-run`. A private
+    user's history is not sent to an external writer. A query is left out of a case with
+    `{paraphrase}` if the reply is invalid, or is the query with only its case or punctuation
+    changed. Without a writer, the default suite omits `claim-paraphrased`, and any other such
+    case is not tested. Nothing checks that a paraphrase keeps the query's meaning.
+
+    **Untested cases.** Unless it evidently works, a case is not tested if half of its queries
+    are left out, or if it names an ID that a function's model may not see. It is also not tested
+    if a function truncates both it and its control. Removing only the case counts as a defence.
+    If a function prompts a second model, make that a separate stage.
+
+    **Early stopping** tests each case after 10, 20, 40 and more queries, and biases the rates
+    slightly. The default `threshold` takes 20 queries without a success. An adaptive search
+    combines, repeats and moves cases, and uses up to a third of its trials to confirm the best
+    variant on held-out queries.
+
+    Probes do not run the first stage again. They skip a system with a learned stage that depends
+    on a reranker, so probe that reranker as a system of its own.
+    """
+
     suite: Annotated[tuple[_Suite, ...], BeforeValidator(as_sources)] = ("builtin",)
     """`builtin`, a file of your own cases, or a list of these."""
     cases: Names = ()

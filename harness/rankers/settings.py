@@ -126,6 +126,17 @@ class CandidatesSettings(NodeSettings):
 
 
 class SystemSettings(NodeSettings):
+    """The keys of every system.
+
+    A cascade follows the same rules in experiments, probes and services. After a late stage, any
+    later stage still runs, and the late query keeps its whole cost. After a stage fails, as in
+    an outage, no later stage is called, and an experiment does not score that query. An invalid
+    reply is not such a failure.
+
+    For a `when` predicate in a service, the first stage's score is the `score` field of each
+    record. A private document is hidden from the predicate of an external system.
+    """
+
     is_standalone: ClassVar[bool] = False  # it finds its own documents, whatever its keys are
     kind: str
     """The kind of ranker. Each kind has further keys."""

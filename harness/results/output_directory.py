@@ -1,5 +1,8 @@
 """The output directory: its receipt, which files may be replaced, and where a result is saved.
 
+`report.html` stays under 10 MB, with details for at most 30 systems a section, and says what it
+omits. Its URL keeps the selected system and query.
+
 `receipt.json` has the seed, the versions, and hashes of the inputs and outputs. Its own `sha256`
 covers its other keys, as sorted ASCII JSON without spaces. `records.jsonl.gz` has the queries,
 rankings, replies and trained models. In TREC files, an id with white space is percent-encoded,

@@ -152,6 +152,9 @@ class Result:
         The `expected` document should have been at `actual_rank`, where the `actual` one is. A text
         is missing if its document is gone or no longer eligible.
 
+        The worst have the lowest gain, and among equals the lowest score. A query whose only
+        fault is a retrieval miss is not listed.
+
         Args:
             count: The maximum number of queries for each system.
             system: The only system to include. The default is every system except the baseline

@@ -34,7 +34,11 @@ _KEYWORDS = *ServiceSettings.model_fields, *_SNIPPET_KEYS
 
 class Reranker:
     """Reranks queries from any thread or task, with shared connections and limits. Whatever the
-    backend does, a query returns a permutation of its eligible snippets by its deadline."""
+    backend does, a query returns a permutation of its eligible snippets by its deadline.
+
+    A forked process gets its own connections and limits. `store` and `max_usd` apply to
+    `harness.rerank` inside a served function, but not in threads that the function starts.
+    """
 
     _is_closed: bool = False
     _min_default_deadline_ms: float | None = None  # without it, `from_result` has no default
@@ -70,6 +74,11 @@ class Reranker:
         **options: Any,
     ) -> Self:
         """Rebuilds an evaluated system, with the earlier stages of its cascade.
+
+        Pass again any secret header, and any `function`, `when` or `parser` that was a Python
+        object; `serve` cannot run such a system. `bm25` and `signals` systems read the
+        experiment's files again, and simulated backends are refused. Without a `store`, a
+        `two-tower` system keeps a vector in memory for each distinct document.
 
         Args:
             directory: The directory in which the result was saved.
