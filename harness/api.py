@@ -133,6 +133,18 @@ def export(result: str | Path | Result, system: str, out: str | Path) -> ExportS
     """Writes a system's scores as JSON Lines of `{"query", "documents", "scores"}`, which
     sentence-transformers' listwise losses read. Calls no model.
 
+    The text is what the system read: its passage and fields, with any instruction before the
+    query, or the whole document with `passages = "all"`. Scores keep the system's scale. Without
+    scores, ranks become values from 1 down to 0.
+
+    A document is left out if it is below the system's `depth`, has no score, has or had
+    `allow_external: false`, or has since changed or become ineligible. A query is left out if it
+    is held out, if a stage fell back, was skipped or did not finish, if it was generated from a
+    document that is now restricted, or if fewer than two documents remain.
+
+    A feed must be run again if its items or its log have changed. So must a result without
+    checksums of its documents, if its corpus has changed or is a search engine.
+
     Args:
         result: A result, or its directory.
         system: The name of the system whose scores are written.

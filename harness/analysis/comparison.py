@@ -96,9 +96,8 @@ class SettingChange(SummaryModel):
 
 class EarlierRun(SummaryModel):
     """`run --against` and `compare` pair the queries that both runs have. `compare` pairs each
-    result with the first preceding one that has any of its queries, and leaves out queries whose
-    judgments or judge differ. `--against` refuses that case, since leaving out regraded queries
-    could hide a drop from a gate.
+    result with the first preceding one that has any of its queries, and prefers one of the same
+    name.
     """
 
     name: str

@@ -65,6 +65,16 @@ class Slicing(NamedTuple):
 
 
 class LengthBias(SummaryModel):
+    """It is a finding if the rate is significantly and at least 5 points from 50%, and either
+    exceeds the input's or holds in the pairs that the input ordered the other way.
+
+    It covers the top 30 of the system's input, on a seeded sample of 1,000 queries. Length is
+    what the system reads. Tied scores, and queries that fell back or were skipped, do not count.
+    Unjudged documents count as grade 0, so if relevant documents tend to be longer or shorter,
+    the preference must also exceed half of that tendency. If a query's labels are a pool, as a
+    judge's are, only the input's top k counts. The first stage and feeds have no such figure.
+    """
+
     longer_first_rate: Annotated[float, Direction.NEUTRAL]
     """How often the system ranks the longer of two documents of equal grade first, averaged over
     the queries. 0.5 is no preference."""
@@ -77,6 +87,18 @@ class LengthBias(SummaryModel):
 
 
 class Finding(SummaryModel):
+    """All slices and length biases of all systems are one family of tests, with Holm's
+    correction at 5%. An audit does not correct findings, and eliminated systems have no slices.
+
+    A slice is a finding if the gain in it differs from the gain on the other queries, with at
+    least 10 on each side. A field is sliced by its 30 commonest values. The baseline's score and
+    the number of relevant documents limit the possible gain, so their slices count only if the
+    system gains on one side and loses on the other, or scores lower where the baseline scores
+    higher. To exclude regression to the mean, only the lowest and highest ranges of
+    `baseline_score` are tested, and the system's own score must differ in the direction of its
+    gain.
+    """
+
     system: str
     """The system that the finding is about."""
     kind: Literal["favours_long", "favours_short", "slice"]
