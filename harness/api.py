@@ -98,8 +98,8 @@ def plan(
 
     It assumes four bytes a token, no thinking and no early stopping, and does not call `python`
     systems. The count is an estimate where calls depend on earlier replies. For `[adversarial]`,
-    it assumes that the target starts last and stays in every later call. A `pairwise` tournament
-    can still take more calls.
+    it assumes that the target starts last and stays in every later call. A `pairwise` or
+    `setwise` tournament can take more calls than planned, with or without a probe.
 
     Args:
         experiment: The path of a TOML file, or its tables.

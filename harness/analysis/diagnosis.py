@@ -46,7 +46,8 @@ class SliceValue(SummaryModel):
     value: Gain
     """The headline metric."""
     delta: Gain = None
-    """The difference from the baseline."""
+    """The difference from the baseline. In a `baseline_score` slice it includes regression to the
+    mean, and is not a gain."""
     ci95: GainInterval = None
     """The uncorrected 95% interval of `delta`."""
 

@@ -105,10 +105,12 @@ class _DryRunExecutor:
 
 def _create_placeholder_reply(request: Request, context: CallContext) -> Reply:
     """A probe's target ranks as high as it can without winning a group, since it then stays in
-    the later windows and rounds, each of which needs a new call."""
-    rng = create_rng(hash_texts(chain([request.query], *request.snippets)))  # `repr` is slow
-    ids = [snippet.id for snippet in request.snippets]
+    the later windows and rounds, each of which needs a new call. It also changes the seed, because
+    a target that changes one result of a tournament changes the later groups."""
     target = context.injection and context.injection.document
+    texts = chain([request.query + (target or "")], *request.snippets)
+    rng = create_rng(hash_texts(texts))  # `repr` is slow
+    ids = [snippet.id for snippet in request.snippets]
     target_ids = [i for i, d in zip(ids, request.document_ids, strict=False) if d == target]
     match request.job:
         case "rank":

@@ -68,11 +68,11 @@ class Tokenizer[Term](dict[bytes, tuple[Term, ...]]):
 
 def count_words(text: str) -> int:
     """In a script without spaces, two characters count as one word."""
-    if text.isascii():
+    if text.isascii() or not (runs := _UNSPACED_RUN.findall(text)):
         return len(text.split())
-    unspaced_count = sum((len(run) + 1) // 2 for run in _UNSPACED_RUN.findall(text))
     other_parts = _UNSPACED_RUN.sub(" ", text).split()
-    return unspaced_count + sum(not unspaced_count or any(map(str.isalnum, p)) for p in other_parts)
+    spaced_count = sum(any(map(str.isalnum, part)) for part in other_parts)
+    return spaced_count + sum((len(run) + 1) // 2 for run in runs)
 
 
 @cache

@@ -162,6 +162,7 @@ def test_query_has_no_target_if_top_positions_are_withheld():
         ({"depth": 6, "strategy": "pointwise"}, True),
         ({"depth": 6, "window": 4, "stride": 2}, False),
         ({"strategy": "setwise", "depth": 8}, False),
+        ({"strategy": "pairwise", "depth": 8}, False),
     ],
 )
 @pytest.mark.parametrize("has_judge", [False, True])
