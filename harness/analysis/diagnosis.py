@@ -26,7 +26,7 @@ from harness.analysis.records import (
     score_orders,
     select_run_records,
 )
-from harness.metrics import Metric, compute_shared_fraction
+from harness.metrics import Metric
 from harness.statistics.descriptive import compute_mean, compute_t_interval
 
 _DEPTHS = (1, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
@@ -224,12 +224,6 @@ def compute_query_gain(name: str, record: QueryRecord, run: Run) -> float:
     """The headline metric of the system `name` on one query, minus the baseline's."""
     headline = run.headline.name
     return record.entries[name].metrics[headline] - record.entries[run.baseline].metrics[headline]
-
-
-def compute_query_overlap(name: str, record: QueryRecord, run: Run) -> float:
-    """The share of the top k of the system `name` that the baseline's top k has too."""
-    order, baseline_order = (record.entries[n].final_order for n in (name, run.baseline))
-    return compute_shared_fraction(order, baseline_order, run.k)
 
 
 def summarize_depths(name: str, run: Run) -> list[DepthSummary]:

@@ -13,11 +13,11 @@ from functools import cache, partial
 import numpy as np
 
 from harness.analysis.comparison import BaselineOverlap, Comparison
-from harness.analysis.diagnosis import compute_query_overlap
 from harness.analysis.labels import select_audit_grades
 from harness.analysis.records import (
     QueryRecord,
     Run,
+    compute_query_overlap,
     get_metric_values,
     parse_frequencies,
     select_run_records,

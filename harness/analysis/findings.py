@@ -90,7 +90,8 @@ def _iter_slice_tests(
             side = 1 if inside > outside else -1
             p, verb, sign = _test_slice(side * gains, mask), "gains", "+"
             # These variables bound the possible gain, so its size varies for any better system.
-            is_bounded = variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS) and inside * outside >= 0
+            is_bounded = variable in (BASELINE_SCORE, RELEVANT_DOCUMENTS)
+            is_bounded &= bool(inside * outside >= 0)
             if variable == BASELINE_SCORE:
                 # Regression to the mean is at most complete: the system's score is then unrelated
                 # to the baseline's. So that score is tested and stated, since the gain includes it.

@@ -16,7 +16,7 @@ from harness.data.eligibility.rules import Scope
 from harness.data.queries import FREQUENCY_FIELD, Query
 from harness.labeling.audit import Audit
 from harness.labeling.sources import Provenance
-from harness.metrics import Metric, parse_metrics
+from harness.metrics import Metric, compute_shared_fraction, parse_metrics
 from harness.pipeline.reading import Reading
 from harness.probes.adaptive import AdaptiveTrial
 from harness.probes.adversarial import Trial
@@ -432,6 +432,12 @@ class Run:
 def get_metric_values(name: str, metric: str, records: Sequence[QueryRecord]) -> list[float]:
     """Returns the value of `metric` for the system `name` on each query."""
     return [record.entries[name].metrics[metric] for record in records]
+
+
+def compute_query_overlap(name: str, record: QueryRecord, run: Run) -> float:
+    """The share of the top k of the system `name` that the baseline's top k has too."""
+    order, baseline_order = (record.entries[n].final_order for n in (name, run.baseline))
+    return compute_shared_fraction(order, baseline_order, run.k)
 
 
 def score_orders(

@@ -14,8 +14,8 @@ from typing import NamedTuple, TypedDict
 from markupsafe import Markup
 
 from harness._utils.formatting import escape_control_characters, format_count
-from harness.analysis.diagnosis import compute_query_gain, compute_query_overlap
-from harness.analysis.records import QueryRecord
+from harness.analysis.diagnosis import compute_query_gain
+from harness.analysis.records import QueryRecord, compute_query_overlap
 from harness.pipeline.reading import Reading
 from harness.report.html.section import (
     describe_passages,
