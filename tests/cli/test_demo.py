@@ -32,22 +32,20 @@ def replace_rivals(experiment, replacement):
 
 
 @pytest.mark.parametrize(
-    ("name", "llm", "rival"),
-    [
-        ("demo", "flan-t5", "cross-encoder"),
-        ("simulated", "simulated", "bm25"),
-        ("starter", "llm", "bm25"),
-    ],
+    ("name", "rival"), [("demo", "cross-encoder"), ("simulated", "bm25"), ("starter", "bm25")]
 )
-def test_perfect_llm_ships_and_equals_a_perfect_rival(name, llm, rival):
+def test_perfect_llm_ships_and_equals_a_perfect_rival(name, rival):
     summary = harness.run(replace_rivals(load_with_oracle(name), {"kind": "bm25"})).summary
-    assert (summary["decision"]["outcome"], summary["decision"]["system"]) == ("ship", llm)
-    assert summary["systems"][llm]["cutoff"]["kept"] < 20
+    llm_names = [key for key, system in summary["systems"].items() if system["kind"] == "llm"]
+    assert summary["decision"]["outcome"] == "ship"
+    assert summary["decision"]["system"] in llm_names
+    assert summary["systems"][summary["decision"]["system"]]["cutoff"]["kept"] < 20
 
     experiment = replace_rivals(load_with_oracle(name), {"kind": "llm", "strategy": "pointwise"})
     per_query = harness.run(experiment | {"decision": {}}).per_query
     scores = per_query.pivot(index="query_id", columns="system", values="nDCG@10")
-    assert list(scores[llm]) == pytest.approx(list(scores[rival]))
+    for llm_name in llm_names:
+        assert list(scores[llm_name]) == pytest.approx(list(scores[rival]))
 
 
 @pytest.mark.slow
@@ -55,7 +53,7 @@ def test_perfect_llm_ships_and_equals_a_perfect_rival(name, llm, rival):
 def test_perfect_llm_beats_the_demos_real_two_tower_model():
     experiment = load_with_oracle("demo")
     del experiment["systems"]["cross-encoder"]  # it is slow, and cannot beat a perfect rival
-    assert harness.run(experiment).summary["decision"]["system"] == "flan-t5"
+    assert harness.run(experiment).summary["decision"]["system"].startswith("flan-t5")
 
 
 def test_recorded_decision_has_the_recorded_quality_cost_and_latency(public_data):
