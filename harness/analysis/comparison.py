@@ -29,6 +29,9 @@ class Comparison(SummaryModel):
       pool, or otherwise list a grade of 0.
     - It is not relevant if they list only relevant documents, pooled from no system, as in
       SciFact.
+
+    A pool is recognized from the ranks of its relevant documents, so one with very few of them
+    can be missed unless it lists the grades of 0.
     """
 
     delta: Annotated[float, Direction.HIGHER_IS_BETTER]

@@ -12,6 +12,8 @@ left untouched. SQLite's `user_version` is the format.
   revisions, latencies and truncation counts as JSON.
 - `evaluations` holds hashes of each system's settings, queries and rankings, from which
   `--holdout` counts systems.
+
+Large search indexes are cached in the same directory.
 """
 
 import json
