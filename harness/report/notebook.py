@@ -24,7 +24,9 @@ class DisplayableResult(Result):
 
     @classmethod
     def from_result(cls, result: Result) -> Self:
-        return cls(**{field.name: getattr(result, field.name) for field in fields(result)})
+        copy = cls(**{field.name: getattr(result, field.name) for field in fields(result)})
+        vars(copy).update(vars(result))  # a loaded result caches `summary` as it was saved
+        return copy
 
     @property
     def figures(self) -> dict[str, Figure]:
