@@ -85,7 +85,7 @@ _FEATURES = RELEASED_FEATURES | {
 
 
 def run_benchmark(quick: bool) -> list[ResultRow]:
-    sizes = (20, 50) if quick else (43, 1000)
+    sizes = (20,) if quick else (43, 1000)
     times: dict[str, list[str]] = {name: [] for name in _FEATURES}
     with TemporaryDirectory() as temporary_directory, start_server() as server:
         for query_count in sizes:
@@ -101,7 +101,7 @@ def run_benchmark(quick: bool) -> list[ResultRow]:
                     times[name].append(f"{cli_s:.1f} s, {python_s:.1f} s")
         with chdir(Path(temporary_directory, str(sizes[0]))):
             rows = _measure_startup()
-    target = f"command, Python; {sizes[0]} and {sizes[1]:,} queries"
+    target = f"command, Python; {' and '.join(f'{size:,}' for size in sizes)} queries"
     return rows + [(name, target, "; ".join(values)) for name, values in times.items()]
 
 

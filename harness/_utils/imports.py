@@ -1,5 +1,7 @@
 """Locates optional libraries, users' code and bundled files."""
 
+import atexit
+import gc
 import importlib
 import shlex
 import sys
@@ -66,6 +68,8 @@ def format_install_command(extra: str) -> str:
 
 def load_object(path: str, directory: Path) -> Any:
     """Imports `package.module:name`, with `directory` on the module search path."""
+    # The command line skips the collections at exit, which flush files that user code leaves open.
+    atexit.unregister(gc.freeze)
     module, _, name = path.partition(":")
     if str(directory) not in sys.path:
         sys.path.insert(0, str(directory))

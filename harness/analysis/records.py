@@ -173,6 +173,8 @@ class QueryRecord:
 
     def list_first_chunks(self, name: str) -> list[str]:
         """The document at each rank that metrics count for the system `name`."""
+        if not self.parents:
+            return self.entries[name].final_order
         first_chunks: dict[str, str] = {}
         for document in self.entries[name].final_order:
             first_chunks.setdefault(self.get_parent(document), document)

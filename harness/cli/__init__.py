@@ -28,9 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000, 20, 100)
     arguments = vars(build_parser().parse_args(argv))
     command, handler = arguments.pop("command"), arguments.pop("handler")
-    # The collections at exit take a sixth of a short command. Only user code could rely on them.
-    if argv is None and command in ("score", "show", "compare"):
-        atexit.register(gc.freeze)
+    if argv is None:  # the collections at exit take a sixth of a short command
+        atexit.register(gc.freeze)  # `load_object` undoes this for user code
     try:
         return int(handler(**arguments))
     except HarnessError as error:

@@ -66,7 +66,8 @@ class SortedRun:
             rows = np.argsort(codes.astype(np.min_scalar_type(len(self.queries))), stable=True)
             codes, scores, ranks, lines = (column[rows] for column in (codes, scores, ranks, lines))
             self._documents = self._documents.take(rows)
-        self._codes, self._scores, self._ranks = codes, scores, ranks
+        self._codes, self._scores = codes, scores
+        self._ranks: Ranks = ranks
         self._bounds = codes.searchsorted(np.arange(len(self.queries) + 1, dtype=codes.dtype))
         self.lengths = np.diff(self._bounds)  # of each query's ranking
         # The check releases the GIL. The methods that return ranks raise its error.
@@ -93,7 +94,7 @@ class SortedRun:
 
     def find_queries(self, queries: Sequence[str]) -> NDArray[np.intp]:
         """Returns the code of each query, which is its index in `self.queries`, or else -1."""
-        return pd.Index(self.queries, object).get_indexer(pd.Index(queries, object))
+        return pd.Index(self.queries, dtype=object).get_indexer(pd.Index(queries, dtype=object))
 
     def find_ranks(self, codes: NDArray[np.intp], documents: Collection[str]) -> NDArray[np.intp]:
         """Returns the 1-based rank of each distinct pair of a query's code and a document, or 0

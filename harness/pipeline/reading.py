@@ -149,19 +149,21 @@ def _get_tokenizer() -> Callable[[str], list[str]]:
 
 def _find_best_passage(query: str, passages: Sequence[str]) -> str:
     """BM25 with `passages` as the corpus, since a service has no other. The first wins a tie."""
-    import numpy as np
-
     from harness.rankers.bm25 import Bm25Options, compute_damping, compute_idf
 
-    tokenize = _get_tokenizer()
-    term_counts = [Counter(tokenize(passage)) for passage in passages]
-    lengths = np.array([counts.total() for counts in term_counts])
-    damping, scores = compute_damping(Bm25Options(), lengths, lengths.mean()), 0.0 * lengths
-    for term, repeat_count in Counter(tokenize(query)).items():
-        frequencies = np.array([counts[term] for counts in term_counts])
-        weight = repeat_count * compute_idf(int(np.count_nonzero(frequencies)), len(passages))
-        scores += weight * frequencies / (frequencies + damping)
-    return passages[int(scores.argmax())]
+    tokenize, options = _get_tokenizer(), Bm25Options()
+    query_counts, term_lists = Counter(tokenize(query)), list(map(tokenize, passages))
+    # A few passages have few matches, for which numpy's fixed cost is too high.
+    matches = [list(filter(query_counts.__contains__, terms)) for terms in term_lists]
+    mean_length, scores = sum(map(len, term_lists)) / len(passages), [0.0] * len(passages)
+    for term, repeat_count in query_counts.items():
+        indices = [index for index, terms in enumerate(matches) if term in terms]
+        weight = repeat_count * compute_idf(len(indices), len(passages))
+        for index in indices:
+            damping = compute_damping(options, len(term_lists[index]), mean_length)
+            frequency = matches[index].count(term)
+            scores[index] += weight * frequency / (frequency + damping)
+    return passages[scores.index(max(scores))]
 
 
 def expand_passages(ranking_input: RankingInput, readable_ids: Collection[str]) -> RankingInput:

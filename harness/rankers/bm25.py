@@ -109,9 +109,9 @@ def compute_idf(document_frequency: int, document_count: int) -> float:
     return math.log1p((document_count - document_frequency + 0.5) / (document_frequency + 0.5))
 
 
-def compute_damping(
-    options: Bm25Options, lengths: NDArray[Any], mean_length: float
-) -> NDArray[Any]:
+def compute_damping[T: (float, NDArray[Any])](
+    options: Bm25Options, lengths: T, mean_length: float
+) -> T:
     """For each document, the term frequency that earns half of a term's weight."""
     return options.k1 * (1 - options.b + options.b * lengths / (mean_length or 1))
 

@@ -45,3 +45,17 @@ def test_score_loads_no_ranker_and_no_summary():
     stdout, modules = run_and_list_modules(f"harness.cli.main({arguments})")
     assert "1.0000" in stdout
     assert not modules & {"harness.backends", "harness.rankers", "harness.analysis.summary"}
+
+
+def test_file_that_user_code_leaves_open_is_flushed_at_exit():
+    Path("mine.py").write_text(
+        "log = open('log.txt', 'w')\n"
+        "def rank(query, snippets):\n"
+        "    log.write('called')\n"
+        "    return [snippet.id for snippet in snippets]\n"
+    )
+    system = '[systems.mine]\nkind = "python"\nfunction = "mine:rank"\n'
+    Path("experiment.toml").write_text(write_data() + system)
+    command = [sys.executable, "-m", "harness", "run", "experiment.toml", "--out", "out"]
+    subprocess.run(command, capture_output=True, check=True)
+    assert Path("log.txt").read_text().startswith("called")
