@@ -12,8 +12,8 @@ from harness._utils.imports import import_optional
 from harness.inference.batching import run_in_batches
 from harness.inference.loading import (
     get_placement,
+    guard_model_loading,
     select_device,
-    translate_load_errors,
     upcast_output_layer,
 )
 
@@ -141,7 +141,7 @@ def load_language_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # advice for a model's publisher, not its user
     try:
-        with translate_load_errors(name):
+        with guard_model_loading(name):
             config = transformers.AutoConfig.from_pretrained(name, revision=revision)
             class_name = (
                 "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"

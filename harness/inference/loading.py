@@ -117,7 +117,11 @@ def upcast_output_layer(layer: Any) -> None:
 
 
 @contextmanager
-def translate_load_errors(name: str) -> Iterator[None]:
+def guard_model_loading(name: str) -> Iterator[None]:
+    """Surrounds each read of a model's files, and reports a failure as an `InputError`."""
+    # httpcore2 2.19.1 overflows when it connects with a timeout of over 24 days.
+    hub: Any = import_optional("huggingface_hub.constants", "local")
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, 86_400)
     try:
         yield
     except (OSError, ValueError, import_optional("torch", "local").OutOfMemoryError) as error:
@@ -137,7 +141,7 @@ def _load_on_device(class_name: str, spec: ModelSpec) -> Any:
     model_class = getattr(import_optional("sentence_transformers", "local"), class_name)
     import_optional("transformers", "local").logging.disable_progress_bar()
     options = {"model_kwargs": {"dtype": spec.dtype} if spec.dtype else None}
-    with translate_load_errors(spec.name):
+    with guard_model_loading(spec.name):
         model = model_class(spec.name, device=spec.device, revision=spec.revision, **options)
     if getattr(model.tokenizer, "pad_token", "") is None:  # as in many decoders; padding is masked
         model.tokenizer.pad_token = model.tokenizer.eos_token
@@ -147,7 +151,8 @@ def _load_on_device(class_name: str, spec: ModelSpec) -> Any:
 def find_model_file(spec: ModelSpec, filename: str) -> str | None:
     """The path of `filename` of a model's directory or hub repository, if it has that file."""
     library = import_optional("sentence_transformers.util", "local")
-    path: str | None = library.load_file_path(spec.name, filename, revision=spec.revision)
+    with guard_model_loading(spec.name):
+        path: str | None = library.load_file_path(spec.name, filename, revision=spec.revision)
     return path
 
 

@@ -446,3 +446,11 @@ def test_cutoff_announces_query_with_one_candidate(save_model, monkeypatch):
     systems = {"local": {"kind": "cross-encoder", "model": model}}
     harness.run({"dataset": dataset, "systems": systems, "cutoff": {"min_recall": 0.9}})
     assert [len(job.inputs) for job in announced_jobs[0]] == [1, 1, 1]
+
+
+def test_hub_timeout_fits_a_selector(save_model, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    run_system("two-tower", save_model())
+    assert constants.HF_HUB_ETAG_TIMEOUT * 1000 < 2**31
