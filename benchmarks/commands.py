@@ -36,7 +36,7 @@ _NEW_EXPERIMENTS = {
     "chunks": _SIMULATED.replace('"."', '"chunks"') + 'dataset.parent_field = "parent"',
 }
 _LOGS = "--impressions impressions.csv --outcomes outcomes.csv"
-# Each feature's command and Python call. `run` makes its calls before it is timed.
+# Each feature's command and Python call. The calls of `run` are stored before it is timed.
 RELEASED_FEATURES = {
     "`run --dry-run`": ("run experiment.toml --dry-run", "plan('experiment.toml')"),
     "`run`": ("run experiment.toml --out out", "run('experiment.toml', 'out')"),
@@ -92,10 +92,9 @@ def run_benchmark(quick: bool) -> list[ResultRow]:
             directory = Path(temporary_directory, str(query_count))
             write_inputs(directory, query_count, server)
             with chdir(directory):
+                measure_process(*HARNESS_COMMAND, "run", "experiment.toml", "--out", "out")
                 for name, (arguments, call) in _FEATURES.items():
                     command = [*HARNESS_COMMAND, *shlex.split(arguments)]
-                    if arguments.startswith("run") and "--out" in command:
-                        measure_process(*command)
                     python = [sys.executable, "-c", f"import harness; harness.{call}"]
                     cli_s, python_s = (measure_process(*c).wall_s for c in (command, python))
                     times[name].append(f"{cli_s:.1f} s, {python_s:.1f} s")

@@ -174,7 +174,6 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
     """Returns the query ids and, for each row, its query code, document, score, rank and line.
     Each frame is compacted as it is read, since the file's text is several times larger.
     """
-    queries: dict[str, int] = {}
     order_columns: set[str] = set()
 
     def compact_frame(frame: pd.DataFrame) -> tuple[Any, Any, Any, Any, Any]:
@@ -188,10 +187,8 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
         # Consecutive rows mostly have the same query, which is then hashed once.
         query_ids = _read_id_array(frame, "query_id")
         is_first = np.append(True, np.asarray(pc.not_equal(query_ids[1:], query_ids[:-1]), bool))
-        encoded = query_ids.filter(is_first).combine_chunks().dictionary_encode()
-        global_codes = [queries.setdefault(q, len(queries)) for q in encoded.dictionary.to_pylist()]
         return (
-            np.array(global_codes, np.int32)[encoded.indices.to_numpy()],
+            query_ids.filter(is_first).combine_chunks().dictionary_encode(),
             np.diff(np.flatnonzero(is_first), append=len(frame)).astype(np.int32),
             _read_id_array(frame, "document_id").chunks,
             order_cells,
@@ -200,15 +197,16 @@ def _read_columns(table: Table) -> tuple[list[str], Any, Any, Any, Any, Any]:
 
     # One frame is compacted while the next is read: both mostly release the GIL.
     with table.translate_errors(), ThreadPoolExecutor(1) as executor:
-        run_codes, run_lengths, chunks, cells, ranks = zip(
+        run_queries, run_lengths, chunks, cells, ranks = zip(
             *executor.map(compact_frame, table.iter_frames()), strict=True
         )
         order_column = pd.concat(cells)
         values = read_numbers(order_column, is_localized=table.is_localized)
     documents = pa.chunked_array(list(chain.from_iterable(chunks)))
     scores, lines = values if "score" in order_columns else -values, order_column.index
-    codes = np.concatenate(run_codes).repeat(np.concatenate(run_lengths))
-    return list(queries), codes, documents, scores, np.concatenate(ranks), lines
+    queries = pa.concat_arrays(run_queries)  # merges the dictionaries, in order of appearance
+    codes = queries.indices.to_numpy().repeat(np.concatenate(run_lengths))
+    return queries.dictionary.to_pylist(), codes, documents, scores, np.concatenate(ranks), lines
 
 
 def _read_id_array(frame: pd.DataFrame, column: str) -> Any:

@@ -64,6 +64,7 @@ def test_run_order_is_score_then_id_for_any_block_size(scores, block_size):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(text, "_BLOCK_SIZE", block_size)
         run, ranked_run = (SortedRun(Table("run.trec", RUN)) for _ in range(2))
+    assert run.queries == list(expected)
     for query, ranking in run.iter_rankings():
         assert ranking.ids == expected[query]
         assert ranking.scores.tolist() == [scores[query, document] for document in ranking.ids]
