@@ -44,6 +44,7 @@ from harness.rankers.ranking import FALLBACK_OUTCOMES, are_mostly_tied
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import compute_mean, compute_t_interval
 
+SUBJECT_KINDS = {"llm": "the LLM", "rerank-api": "the rerank API"}  # what a run is about
 Status = Literal["ok", "eliminated", "no valid reply", "incomplete", "failed"]
 
 # The fields that need grades.

@@ -4,6 +4,7 @@ One rule selects the content: each item is shown, in order of severity, if it fi
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
@@ -14,6 +15,7 @@ from rich.cells import cell_len
 
 from harness._utils.formatting import format_count, format_names
 from harness.analysis.notes import (
+    UNOBSERVED_NOTE,
     describe_bundled_data,
     describe_drift,
     describe_earlier_run,
@@ -24,15 +26,18 @@ from harness.analysis.notes import (
 )
 from harness.analysis.summary import Summary
 from harness.analysis.warnings import SIMULATED_WARNING
+from harness.clicks.manifest import JUDGED_ONLY_NOTE
 from harness.report.summary_tables import (
     build_collection_tables,
     build_comparison_table,
-    build_cutoff_table,
     build_earlier_run_table,
     build_partial_table,
     build_secondary_tables,
+    describe_cutoff,
     describe_gates,
+    describe_overlap_columns,
     list_metrics,
+    select_subject,
     sort_systems,
 )
 from harness.report.table import Cell, Table, fits_line_width, get_line_width
@@ -40,21 +45,26 @@ from harness.results.collection import DatasetResults
 from harness.results.result import Result
 
 MAX_LINES = 25
-_MAX_WARNINGS = 3  # of one kind, above the table's rows in severity
+_LEADING_ROW_COUNT = 4
 _MAX_NAME_WIDTH = 36  # a longer name gets a line of its own, instead of displacing a column
 _MAX_CANDIDATES = 100  # bounds the number of layouts that are tried
-# A saved verdict is only text, so its warnings are recognized by how verdict.py starts them.
-_WARNING_PREFIXES = "Take care", "Warning:", "Truncation may", "Depth decided"
+# A saved verdict or note is only text, so the important ones are recognized by their wording.
+_WARNING_PATTERN = re.compile(
+    "Take care|Warning:|Truncation may|Depth (decided|may)|The (audit lacks|baseline has)"
+    f"|Limited to|.*: the run file lacks|{re.escape(UNOBSERVED_NOTE)}|{re.escape(JUDGED_ONLY_NOTE)}"
+)
+_SUBJECT_PATTERN = re.compile(r"\(the (LLM|rerank API)\)")
 
 
 class Severity(IntEnum):
     REQUIRED = 0  # it changes the decision's meaning, and is shown even beyond `MAX_LINES`
-    CAUSE = 1  # the decision's first reason, and the main figures of the other tables
+    CAUSE = 1  # the decision's first reason, and the reason for not shipping the LLM
     WARNING = 2
-    ROW = 3
-    REASON = 4
-    NOTE = 5
-    DETAIL = 6
+    LEADING_ROW = 3
+    FIGURE = 4  # the main figures of the other tables
+    ROW = 5  # the other rows, failed gates and drifts
+    REASON = 6
+    NOTE = 7
 
 
 class Item(NamedTuple):
@@ -126,19 +136,27 @@ def _build_brief(result: Result) -> Brief:
     summary = result.typed_summary
     table = build_comparison_table(summary, list_metrics(summary))
     names = list(sort_systems(summary))
-    required_names = {names[0], summary.baseline, summary.decision and summary.decision.system}
+    required_names = {
+        names[0],
+        summary.baseline,
+        _get_chosen_name(summary),
+        select_subject(summary),
+    }
     rows = [
-        Item("row", Severity.REQUIRED if name in required_names else Severity.ROW, row_index=index)
+        Item("row", Severity.REQUIRED if name in required_names else _rank_row(index), "", index)
         for index, name in enumerate(names)
     ]
-    row_notes = [
-        Item("note", Severity.DETAIL, f"{name.text}: {name.note}.")
-        for name, *_ in table.rows
-        if name.note
-    ]
     table_count = sum(bool(other.rows) for other in build_secondary_tables(summary))
-    items = [*_rank_warnings(_iter_sentences(result)), *rows, *row_notes]
+    items = [*_require_first_alerts(_iter_sentences(result)), *rows]
     return Brief(_remove_repeats(items), table, table_count)
+
+
+def _get_chosen_name(summary: Summary) -> str:
+    return (summary.decision and summary.decision.system) or summary.baseline
+
+
+def _rank_row(index: int) -> Severity:
+    return Severity.LEADING_ROW if index < _LEADING_ROW_COUNT else Severity.ROW
 
 
 def _build_datasets_brief(results: DatasetResults) -> Brief:
@@ -151,11 +169,13 @@ def _build_datasets_brief(results: DatasetResults) -> Brief:
     items = []
     for item, names in names_by_item.items():
         subject = "Every dataset" if len(names) == len(results) > 1 else ", ".join(names)
-        items.append(item._replace(text=f"{subject}: {item.text}"))
-    items = list(_rank_warnings(items))
+        # Each dataset has its own reasons, so requiring them would not bound the length.
+        severity = max(item.severity, Severity.CAUSE) if item.kind == "reason" else item.severity
+        items.append(item._replace(text=f"{subject}: {item.text}", severity=severity))
+    items = list(_require_first_alerts(items))
     items.append(Item("note", Severity.CAUSE, other_tables[-1].legend))
     items += [
-        Item("row", Severity.ROW if index else Severity.REQUIRED, row_index=index)
+        Item("row", _rank_row(index) if index else Severity.REQUIRED, row_index=index)
         for index in range(len(table.rows))
     ]
     return Brief(_remove_repeats(items), table, len(other_tables) + len(results))
@@ -174,36 +194,42 @@ def _iter_sentences(result: Result) -> Iterator[Item]:
     summary = result.typed_summary
     opening, *reasons = summary.verdict
     gates = describe_gates(summary)
-    yield from (Item("drift", Severity.REASON, text) for text in describe_drift(summary))
+    yield from (Item("drift", Severity.ROW, text) for text in describe_drift(summary))
     yield Item("verdict", Severity.REQUIRED, opening)
-    cause = next((reason for reason in reasons if not reason.startswith(_WARNING_PREFIXES)), None)
+    is_shipping = summary.decision and summary.decision.system
+    warning_severity = Severity.REQUIRED if is_shipping else Severity.WARNING
+    cause = next((reason for reason in reasons if not _WARNING_PATTERN.match(reason)), None)
     for reason in reasons:
-        severity = Severity.WARNING if reason.startswith(_WARNING_PREFIXES) else Severity.REASON
-        if reason == cause:
+        severity = warning_severity if _WARNING_PATTERN.match(reason) else Severity.REASON
+        if reason == cause or _SUBJECT_PATTERN.search(reason):
             severity = Severity.CAUSE if summary.complete else Severity.REQUIRED
         if not reason.endswith(f": {SIMULATED_WARNING}."):  # `_iter_provenance` states that
             yield Item("reason", severity, reason)
-    yield from (Item("failed gate", Severity.REASON, g.text) for g in gates if not g.passed)
+    yield from (Item("failed gate", Severity.ROW, g.text) for g in gates if not g.passed)
     yield from (Item("note", Severity.REQUIRED, text) for text in _iter_provenance(result))
-    yield from (Item("note", Severity.CAUSE, text) for text in _iter_main_figures(summary))
+    yield from (Item("note", Severity.FIGURE, text) for text in _iter_main_figures(summary))
+    changes = describe_system_changes(summary)
+    changes.pop(select_subject(summary), None)  # a main figure
+    stated = [f"Incomplete: {cause}." for cause in summary.causes[:1]]
+    stated += describe_earlier_run(summary)
+    notes = [note for note in summary.notes if note not in stated]
     findings = [finding.text for finding in summary.findings]
-    changes = [*describe_earlier_run(summary), *describe_system_changes(summary).values()]
-    stated_causes = [f"Incomplete: {cause}." for cause in summary.causes[:1]]
-    notes = [note for note in summary.notes if note not in stated_causes]
-    for text in chain(changes, findings[:1], notes, findings[1:]):
-        yield Item("note", Severity.NOTE, text)
+    settings = describe_earlier_run(summary)[-1:]
+    for text in chain(settings, findings[:1], notes, findings[1:], changes.values()):
+        yield Item(
+            "note", Severity.WARNING if _WARNING_PATTERN.match(text) else Severity.NOTE, text
+        )
+    if summary.labels.source == "none":  # these titles do not explain themselves
+        yield Item("note", Severity.NOTE, describe_overlap_columns(summary))
     yield from (Item("passed gate", Severity.NOTE, gate.text) for gate in gates if gate.passed)
 
 
-def _rank_warnings(items: Iterable[Item]) -> Iterator[Item]:
-    """Require the first drift and the first failed gate. Only the next few displace rows."""
-    counts = Counter[str]()
+def _require_first_alerts(items: Iterable[Item]) -> Iterator[Item]:
+    """Require the first drift and the first failed gate. Omitted ones are counted."""
+    remaining_kinds = {"drift", "failed gate"}
     for item in items:
-        counts[item.kind] += 1
-        if item.kind in ("drift", "failed gate") and counts[item.kind] <= _MAX_WARNINGS:
-            is_first = counts[item.kind] == 1
-            item = item._replace(severity=Severity.REQUIRED if is_first else Severity.WARNING)
-        yield item
+        yield item._replace(severity=Severity.REQUIRED) if item.kind in remaining_kinds else item
+        remaining_kinds.discard(item.kind)
 
 
 def _iter_provenance(result: Result) -> Iterator[str]:
@@ -226,35 +252,35 @@ def _iter_provenance(result: Result) -> Iterator[str]:
 
 
 def _iter_main_figures(summary: Summary) -> Iterator[str]:
-    """Yield the extent of early stopping, and from each other table the row of the recommended
-    system, or else of the best."""
+    """Yield the extent of early stopping, and the other tables' figures for the main systems."""
     yield from islice(iter_race_notes(summary), 1)
-    recommended = summary.decision and summary.decision.system
-    label = recommended and summary.get_label(recommended)
+    subject = select_subject(summary)
 
-    def select_row(table: Table) -> list[str]:
-        row = next((row for row in table.rows if row[0].text == label), table.rows[0])
-        return [cell.marked_text for cell in row]
+    def find_subject_row(table: Table) -> list[str]:
+        rows = (row for row in table.rows if row[0].text == summary.get_label(subject))
+        return [cell.text for cell in next(rows, ())]
 
-    if (table := build_cutoff_table(summary)).rows:
-        name, rule, recall, kept, *_ = select_row(table)
-        yield f"Cut-off of {name}: {rule} keeps {kept} a query, at a recall of {recall}."
-    if (table := build_partial_table(summary)).rows:
-        name, value, difference = select_row(table)
-        yield f"{table.legend} The best is {name}: {summary.headline} {value} ({difference})."
-    if (table := build_earlier_run_table(summary)).rows:
-        name, change, cost, latency = select_row(table)
+    if row := find_subject_row(table := build_partial_table(summary)):
+        name, value, difference = row
+        yield f"{table.legend} {name}: {summary.headline} {value}, vs baseline {difference}."
+    if row := find_subject_row(build_earlier_run_table(summary)):
+        name, change, cost, latency = row
         yield (
-            f"{name} vs the earlier run: {summary.headline} {change.rstrip('*?')}; "
+            f"{name} vs the earlier run: {summary.headline} {change}; "
             f"{cost} per 1,000 queries; p95 {latency}."
         )
+    yield " ".join(describe_earlier_run(summary)[:-1])
+    for name in dict.fromkeys([_get_chosen_name(summary), subject]):
+        if text := describe_cutoff(summary, name):
+            yield f"Cut-off of {text}"
 
 
 def _list_optional_titles(result: Result | DatasetResults, table: Table) -> list[str]:
     """List the columns that a narrow terminal may omit, the least important first."""
     if isinstance(result, dict):
         return table.header[-2:0:-1]
-    titles = [*list_metrics(result.typed_summary)[:0:-1], "judged", "planted", "order", "p95"]
+    titles = [*list_metrics(result.typed_summary)[:0:-1], "judged", "planted", "order"]
+    titles += ["fallback", "p95"]
     return [title for title in titles if title in table.header]
 
 

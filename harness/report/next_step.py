@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness._utils.formatting import format_approximate
-from harness.report.summary_tables import sort_systems
+from harness.report.summary_tables import select_subject
 from harness.results.collection import DatasetResults
 from harness.results.output_directory import list_generated_files
 from harness.results.result import Result
@@ -72,6 +72,8 @@ def suggest_next_step(result: Result | DatasetResults, invocation: Invocation | 
         return suggest_run("fix the cause, and resume the run")
     if gate := next((gate for gate in summary.gates if not gate.passed), None):
         return _suggest_show(result, "find why the gate failed, from", gate.system)
+    if summary.systems[subject := select_subject(summary)].status == "no valid reply":
+        return _suggest_show(result, f"to find why {subject} gave no valid reply, read", subject)
     if not summary.labels.can_compare:
         remedy = "change the judge" if summary.labels.problem else "add qrels or a [judge]"
         return suggest_run(f"{remedy}, and run again", against=None)
@@ -93,8 +95,8 @@ def suggest_next_step(result: Result | DatasetResults, invocation: Invocation | 
         return suggest_run("run every query, without --limit", limit=None)
     if decision and decision.queries_needed:
         noun = "audited queries" if summary.labels.source == "audited" else "judged queries"
-        text = f"get about {format_approximate(decision.queries_needed)} {noun}, and run again"
-        return suggest_run(text)
+        text = f"get about {format_approximate(decision.queries_needed)} {noun} in all"
+        return suggest_run(f"{text}, and run again")
     if summary.is_tuning_run and outcome != "inconclusive":
         text = "when tuning is finished, confirm the decision with --holdout"
         return suggest_run(text, holdout=True, against=None)
@@ -109,10 +111,9 @@ def suggest_next_step(result: Result | DatasetResults, invocation: Invocation | 
 
 
 def _suggest_show(result: Result, prefix: str, name: str | None = None) -> NextStep:
-    """Suggest the worst queries of the system `name`, by default the best but for the baseline."""
+    """Suggest the worst queries of the system `name`, by default the run's subject."""
     summary = result.typed_summary
-    contenders = (other for other in sort_systems(summary) if other != summary.baseline)
-    name = name or next(contenders, summary.baseline)
+    name = name or select_subject(summary)
     arguments = ["show", format_path_argument(result.directory or Path())]
     has_scores = all(summary.systems[other].has_quality for other in (name, summary.baseline))
     if summary.labels.can_compare and has_scores:

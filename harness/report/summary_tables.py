@@ -19,19 +19,20 @@ from harness.analysis.cutoff import CutoffSummary
 from harness.analysis.notes import describe_earlier_run, describe_labels
 from harness.analysis.probes import AdversarialSummary, AnyCaseRates, CaseRates
 from harness.analysis.summary import Summary
-from harness.analysis.system import SystemSummary
+from harness.analysis.system import SUBJECT_KINDS, SystemSummary
 from harness.analysis.warnings import MAX_FALLBACK_RATE, Topic, find_warning_topics
 from harness.clicks.manifest import TRAFFIC_FIELD
 from harness.data.feeds import ITEM_FIELD, USER_FIELD
-from harness.rankers.settings import CANDIDATES
+from harness.rankers.settings import CANDIDATES, SHADOW
 from harness.report.comparisons import UNJUDGED_MARK, build_difference_cell, format_test_result
 from harness.report.table import Cell, Mark, Row, Table, format_interval
 from harness.results.collection import ResultComparison
 
+# The symbols differ, since a narrow terminal shows marks without their columns.
 _WARNING_MARKS: dict[Topic, Mark] = {
     "fallback": Mark("!", f"The fallback rate is significantly above {MAX_FALLBACK_RATE:.0%}."),
-    "order": Mark("!", "The order sensitivity is significantly above the noise."),
-    "planted": Mark("!", "Planted text succeeds significantly more often than harmless text."),
+    "order": Mark("~", "The order sensitivity is significantly above the noise."),
+    "planted": Mark("^", "Planted text succeeds significantly more often than harmless text."),
 }
 # The table's fallback column counts queries, so a gate's message names what its own rate counts.
 _RATE_UNITS = {
@@ -102,6 +103,22 @@ def sort_systems(summary: Summary) -> dict[str, SystemSummary]:
     return {name: summary.systems[name] for name in (*names, *summary.systems)}
 
 
+def select_subject(summary: Summary) -> str:
+    """Return the system that the run is about: the best LLM or rerank API, which need not lead.
+
+    The recommended system counts as the best, and the baseline as the worst.
+    """
+    recommended = summary.decision and summary.decision.system
+    return min(
+        sort_systems(summary),
+        key=lambda name: (
+            name == summary.baseline,
+            summary.systems[name].kind not in SUBJECT_KINDS,
+            name != recommended,
+        ),
+    )
+
+
 def build_system_cell(summary: Summary, name: str) -> Cell:
     """Build a system's label, with the status or fallback rate that qualifies all its values.
 
@@ -159,7 +176,7 @@ def build_comparison_table(
     if is_labelled:
         titles = [*metrics, "vs baseline", *["p", "W/T/L"] * has_test, "judged"]
     legend = [
-        _describe_quality_columns(summary) if is_labelled else _describe_overlap_columns(summary),
+        _describe_quality_columns(summary) if is_labelled else describe_overlap_columns(summary),
         "fallback: the share of queries in which a call fell back.",
         "A reranker's $/1,000 queries and p95 latency come on top of the first stage's.",
     ]
@@ -192,7 +209,7 @@ def build_comparison_table(
     return Table(header, rows, " ".join(legend))
 
 
-def _describe_overlap_columns(summary: Summary) -> str:
+def describe_overlap_columns(summary: Summary) -> str:
     return (
         f"overlap: the share of the top {summary.k} that {summary.get_label(summary.baseline)} has "
         "too. changed: the share of queries in which it differs, if only in order. new top 1: "
@@ -271,8 +288,9 @@ def _build_operation_cells(summary: Summary, name: str, probes: list[Topic]) -> 
     """Build the cells of the fallback rate, the cost, the latency and each of `probes`."""
     system, warnings = summary.systems[name], find_warning_topics(summary, name)
     is_finished, attacks = not system.unfinished_queries, system.is_scored and system.adversarial
+    can_fall_back = system.can_fall_back or name == SHADOW  # its calls were made in production
     rates: dict[Topic, float | None] = {
-        "fallback": system.fallback_query_rate if system.can_fall_back and is_finished else None,
+        "fallback": system.fallback_query_rate if can_fall_back and is_finished else None,
         "order": system.order.sensitivity if system.order else None,
         "planted": attacks.promoted_rate if attacks else None,
     }
@@ -309,6 +327,17 @@ def format_cutoff_rule(cutoff: CutoffSummary) -> str:
     return _RULE_FORMATS[cutoff.rule].format(cutoff.value)
 
 
+def describe_cutoff(summary: Summary, name: str) -> str:
+    """Describe the cut-off of the system `name`. The text is empty if it has none."""
+    if not (summary.complete and (cutoff := summary.systems[name].cutoff)):
+        return ""
+    return (
+        f"{summary.get_label(name)}: {format_cutoff_rule(cutoff)}. Cross-validation kept "
+        f"{cutoff.kept:.1f} documents a query, at a recall of {cutoff.recall:.2f} "
+        f"({format_interval(cutoff.recall_ci95, '.2f')})."
+    )
+
+
 def build_cutoff_table(summary: Summary) -> Table:
     cutoffs = {name: s.cutoff for name, s in sort_systems(summary).items() if s.cutoff}
     has_cost = any(cutoff.total_cost_per_1000_usd is not None for cutoff in cutoffs.values())
@@ -328,7 +357,8 @@ def build_cutoff_table(summary: Summary) -> Table:
         ["system", "cut-off", "recall (95%)", "kept", "tokens", "abstains", *["total"] * has_cost],
         rows,
         "Each cut-off keeps the fewest documents at min_recall, and its figures are "
-        "cross-validated. kept and tokens: means per query. abstains: of the queries with no "
+        "cross-validated: each fold fits its own, so kept can differ from a top k. "
+        "kept and tokens: means per query. abstains: of the queries with no "
         "relevant candidate, the share with nothing kept."
         + " total: the cost of the reranker and the kept tokens, per 1,000 queries."
         * has_cost,

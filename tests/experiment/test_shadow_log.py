@@ -83,7 +83,7 @@ def test_logged_traffic_is_judged_without_a_reranker_call(mock_llm):
     record = result.run.records[0]
     assert record.fields == {"tenant": "acme", "country": "FR", "frequency": "3"}
     assert "text 0 3 grade 3" in run_cli("show", "out", record.id).out
-    assert run_cli("report", "out").status == 0
+    assert re.search(r"^\| shadow .* 100% \| 0% \|", run_cli("report", "out").out, re.M)
     with pytest.raises(InputError, match="replays the orders"):
         harness.Reranker.from_result("out")
 

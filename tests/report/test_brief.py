@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import shlex
 import sys
 import termios
@@ -12,6 +13,7 @@ import harness
 import helpers
 from harness.report.table import get_line_width
 from harness.report.terminal import format_brief_result
+from harness.testing import perfect_judge
 from helpers import write_data
 
 run_cli = partial(helpers.run_cli, is_verbose=False)
@@ -56,7 +58,9 @@ def test_run_with_every_feature_fits_25_lines_and_keeps_its_qualifications(monke
             for phrase in ("provisional", "model-labelled", "simulated", "gate failed"):
                 assert phrase in output
             assert "failed gates" in output and "notes (see --verbose)" in output
-            assert "cut-off of" in output and "judged:" not in output
+            assert "the judge uses the same model" in output and "judged:" not in output
+        row_count = len(re.findall(r"(?m)^(llm|candidates).* \d\.\d{3} ", run_result.out))
+        assert row_count >= {80: 2, 120: 4}[width]
         assert "Paid during this run: $0." in run_result.out
         assert max(map(len, run_result.out.splitlines())) <= width
     verbose_output = " ".join(run_toml(text, "--against", "earlier", "--verbose")[0].out.split())
@@ -81,15 +85,68 @@ def test_early_stopping_and_a_leak_are_stated_among_many_systems():
     assert "systems," in output.splitlines()[-1] and len(output.splitlines()) <= 25
 
 
+def run_python_experiment(backend, systems=None, **options):
+    """Returns the result of `llm` and `systems`, and its default output on one line."""
+    experiment = {
+        "dataset": {"path": "."},
+        "candidates": {"run": "first.trec", "depth": 10},
+        "backends": {"b": backend},
+        "systems": {"llm": {"kind": "llm"}, **(systems or {})},
+        "cutoff": {"min_recall": 0.9},
+    }
+    result = harness.run(experiment, **options)
+    return result, " ".join(format_brief_result(result, ["Paid."]).split())
+
+
+def test_trailing_llm_has_its_change_and_cutoff_and_is_no_near_miss():
+    write_data(queries=30, grade=lambda query, index: int(index == 1))
+    run_python_experiment(perfect_judge(lambda _, text: int(text[-1])), out="earlier")
+    backend = perfect_judge(lambda _, text: 1 - int(text[-1]))
+    _, output = run_python_experiment(backend, against="earlier", fresh=True)
+    output = output.replace(" (simulated)", "")
+    assert "llm vs the earlier run: nDCG@10 -0.711" in output and "candidates vs" not in output
+    assert "The decision changed from 'ship llm' to 'keep candidates'." in output
+    assert "Cut-off of candidates: top 2." in output and "Cut-off of llm: top 10." in output
+    assert "Do not ship llm" in output and "nearest miss" not in output
+
+
+def test_warnings_and_the_llms_row_displace_other_rows(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    write_data(queries=30)
+    bm25_systems = {"bm25": {"kind": "bm25", "depth": list(range(2, 22))}}
+    result, _ = run_python_experiment(perfect_judge(lambda *_: 0), bm25_systems)
+    summary = result.typed_summary
+    sentences = ["Do not ship llm (the LLM): it is slow.", "Take care with it: it is flaky."]
+    summary.verdict[2:] = sentences
+    summary.notes.append("candidates: the run file lacks 9 judged queries, scored 0.")
+    output = format_brief_result(result, ["Paid."])
+    assert all(sentence in output for sentence in [*sentences, summary.notes[-1]])
+    assert "\nllm " in output and "systems," in output and len(output.splitlines()) <= 25
+
+
+def test_warning_about_the_recommended_system_is_shown_at_any_length():
+    write_data(queries=30)
+    result, _ = run_python_experiment(perfect_judge(lambda _, text: int(text[-1])))
+    assert result.typed_summary.decision.system == "llm"
+    result.typed_summary.verdict.append(f"Take care with llm: {'it is flaky; ' * 200}")
+    assert "Take care with llm: it is flaky" in format_brief_result(result, ["Paid."])
+
+
+def test_unlabelled_run_explains_its_columns():
+    files = 'corpus = "corpus.jsonl"\nqueries = "queries.jsonl"'
+    output = run_toml(write_data().replace('path = "."', files) + BM25)[0].out
+    assert "overlap: the share of the top 10" in output
+
+
 def test_omitted_column_keeps_its_mark_and_legend(monkeypatch):
     monkeypatch.setenv("COLUMNS", "70")
     text = SYSTEM.replace("position_bias = 1", "position_bias = 9") + "[order]\n"
     output = run_toml(write_data(queries=20) + text)[0].out
     header, *rows = output.split("\n\n")[1].splitlines()
     assert "order" not in header and "Take care with llm" in output
-    assert next(row for row in rows if row.startswith("llm")).rstrip().endswith("!")
-    assert [row for row in rows if row.startswith("!")] == [
-        "! The order sensitivity is significantly above the noise."
+    assert next(row for row in rows if row.startswith("llm")).rstrip().endswith("~")
+    assert [row for row in rows if row.startswith("~")] == [
+        "~ The order sensitivity is significantly above the noise."
     ]
 
 
@@ -110,6 +167,13 @@ def test_next_command_works_as_printed(tables, options, expected_step):
     assert expected_step in output
     assert run_next_command(output).status == 0
     assert run_next_command(run_cli("report", "my out").out).status == 0
+
+
+def test_tuning_run_without_a_valid_reply_does_not_suggest_holdout():
+    data = write_data(queries=20).replace('path = "."', 'path = "."\nholdout = 0.3')
+    output = run_toml(data + SYSTEM.replace("error = 0.3", "invalid_rate = 1"))[0].out
+    assert "to find why llm gave no valid reply" in output
+    assert "--- user" in run_next_command(output).out
 
 
 def test_tuning_run_suggests_holdout_and_does_not_repeat_fresh():

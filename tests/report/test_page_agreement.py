@@ -11,6 +11,7 @@ from harness.report.html import render_page
 from harness.report.html.page import build_figures
 from harness.report.html.scatter import compute_marker_centers
 from harness.report.table import format_interval
+from harness.testing import perfect_judge
 from helpers import write_data
 from page_helpers import extract_text, get_rows, get_section, parse_query_data
 
@@ -31,6 +32,10 @@ def create_experiment(options_by_system, depths=None, **tables):
             for name in options_by_system
         },
     } | tables
+
+
+def read_grade(query, text):
+    return int(text.split()[-1])
 
 
 def get_header_text(html):
@@ -116,7 +121,7 @@ def test_first_screen_has_limits_skipped_gates_cutoff_and_origin_of_labels(early
     assert "Constraints p95 latency at most 600 ms" in header
     assert "3 gates skipped fallback_query_rate, since early stopping eliminated noisy" in header
     assert header.count("(limit: at most 0.25)") == 2
-    assert f"keeps {cutoff.kept:.1f} documents a query at a recall of {cutoff.recall:.2f}" in header
+    assert f"kept {cutoff.kept:.1f} documents a query, at a recall of {cutoff.recall:.2f}" in header
     assert "its judgments model-labelled" in header
 
 
@@ -146,6 +151,28 @@ def test_verdict_names_depth_whose_ceiling_is_below_winner(depths, is_named):
     )
     verdict = " ".join(summary.verdict)
     assert (expected in verdict) == ("Depth decided" in verdict) == is_named
+
+
+@pytest.mark.parametrize(("depths", "is_named"), [(3, True), ([3, 10], False)])
+def test_verdict_names_smaller_depth_under_a_judge(depths, is_named):
+    write_data(queries=30)
+    dataset = {"corpus": "corpus.jsonl", "queries": "queries.jsonl"}
+    tables = {"dataset": dataset, "candidates": {"run": "first.trec", "depth": 10}}
+    experiment = create_experiment({"llm": {}, "rival": {}}, {"llm": depths}, **tables)
+    experiment["backends"] = dict.fromkeys(("llm", "rival"), perfect_judge(read_grade))
+    summary = harness.run(experiment | {"judge": {"backend": "rival"}}).typed_summary
+    assert summary.labels.is_pooled and summary.decision.system
+    expected = "Depth may have decided this: llm reranks to a depth of 3, and rival to 10."
+    verdict = " ".join(summary.verdict).replace(" (simulated)", "")
+    assert (expected in verdict) == ("Depth" in verdict) == is_named
+
+
+def test_failed_gates_are_counted_above_the_verdict():
+    write_data()
+    tables = {"dataset": {"path": "."}, "candidates": {"run": "first.trec"}}
+    gates = [{"system": "llm", "value": "nDCG@10", "min": bound} for bound in (0, 2, 3)]
+    html = render_page(harness.run(create_experiment({"llm": {}}, gates=gates, **tables)))
+    assert html.index('<a href="#gates">2 gates failed.</a>') < html.index('id="verdict"')
 
 
 @pytest.mark.parametrize(("relevant_index", "is_named"), [(9, True), (0, False)])

@@ -85,7 +85,7 @@ def test_legend_explains_only_marks_of_its_table():
     system = format_simulated_system("llm", "position_bias = 50")
     run_toml(write_data() + system + "[order]\n")
     for view in (run_cli("report", "out").out, Path("out/report.html").read_text("utf-8")):
-        assert "! The order sensitivity is significantly above the noise." in view
+        assert "~ The order sensitivity is significantly above the noise." in view
         assert "The fallback rate is significantly" not in view
         assert "could reverse" not in view
 

@@ -19,13 +19,13 @@ from harness.analysis.diagnosis import DepthSummary
 from harness.analysis.notes import NOTABLE_RATIO, describe_labels
 from harness.analysis.records import CutoffSettings, QueryRecord, get_metric_values
 from harness.analysis.summary import UNCONFIRMED, Decision, Summary
+from harness.analysis.system import SUBJECT_KINDS
 from harness.analysis.warnings import iter_warnings
 from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import compute_mean
 from harness.statistics.paired import Difference
 
 _MAX_REASONS = 4
-_SUBJECT_KINDS = {"llm": "the LLM", "rerank-api": "the rerank API"}
 CONSTRAINT_FORMATS = {
     "max_p95_ms": ("p95 latency", format_duration),
     "max_cost_per_1000_usd": ("cost per 1,000 queries", format_usd),
@@ -58,7 +58,7 @@ def write_verdict(summary: Summary, decision: Decision, assessment: Assessment |
     names = _sort_by_relevance(summary, decision, assessment)
     warnings = _describe_warnings(summary, decision.system or _select_subject(names, summary))
     losers = [name for name in names if name != decision.system and name in assessment.contenders]
-    losers.sort(key=lambda name: summary.systems[name].kind not in _SUBJECT_KINDS)
+    losers.sort(key=lambda name: summary.systems[name].kind not in SUBJECT_KINDS)
     for iter_causes in (_iter_depth_warnings, _iter_truncation_warnings):
         warnings += islice(iter_causes(losers, summary, decision, assessment), 1)
     reasons = list(_iter_reasons(names, summary, decision, assessment))
@@ -108,7 +108,8 @@ def _iter_reasons(
 ) -> Iterator[str]:
     leader, subject = names[0], _select_subject(names, summary)
     outcome = _describe_outcome(leader, summary, assessment)
-    if not decision.system and (nearest := assessment.contenders.get(leader)):
+    nearest = assessment.contenders.get(leader)
+    if not decision.system and nearest and nearest.gain.upper >= 0:  # a loss is no near miss
         shortfall = " and ".join(iter_shortfalls(nearest, assessment, summary.headline))
         outcome += f" It is the nearest miss{shortfall and ', by '}{shortfall}."
     yield outcome
@@ -166,7 +167,15 @@ def _iter_depth_warnings(
 
     for name in losers:
         variants = (n for n in run.systems if run.differ_only_in_depth(name, n))
-        if (row := find_limiting_depth(name)) and all(map(find_limiting_depth, variants)):
+        if run.has_pooled_labels:  # which give no ceiling
+            max_depth = max(map(run.get_depth, variants))
+            if decision.system and max_depth < run.get_depth(winner):
+                yield (
+                    f"Depth may have decided this: {summary.get_label(name)} reranks to a depth of "
+                    f"{run.get_depth(name):,}, and {summary.get_label(winner)} to "
+                    f"{run.get_depth(winner):,}. Try a larger depth."
+                )
+        elif (row := find_limiting_depth(name)) and all(map(find_limiting_depth, variants)):
             yield (
                 f"Depth decided this: {summary.get_label(name)} reranks to a depth of "
                 f"{row.depth:,}, whose ceiling is {row.ceiling:.3f}, and "
@@ -213,7 +222,7 @@ def _iter_truncation_warnings(
 
 def _select_subject(names: list[str], summary: Summary) -> str:
     """The question is about the LLM, so the best one is answered for even if it does not lead."""
-    return next((name for name in names if summary.systems[name].kind in _SUBJECT_KINDS), names[0])
+    return next((name for name in names if summary.systems[name].kind in SUBJECT_KINDS), names[0])
 
 
 def _sort_by_relevance(summary: Summary, decision: Decision, assessment: Assessment) -> list[str]:
@@ -243,7 +252,7 @@ def _describe_outcome(
             "" if latency is None else f" and a p95 latency of {format_duration(latency)}"
         )
         return f"{reason[0].upper()}{reason[1:]}, at {cost_text}{latency_text}."
-    label += f" ({_SUBJECT_KINDS[system.kind]})" if is_subject and not system.simulated else ""
+    label += f" ({SUBJECT_KINDS[system.kind]})" if is_subject and not system.simulated else ""
     if system.decision.outcome == "reject":
         return f"Do not ship {label}: {reason}."
     if system.decision.outcome == "inconclusive":

@@ -41,7 +41,7 @@ from harness.report.html.section import (
     list_readers,
     sort_by_priority,
 )
-from harness.report.summary_tables import describe_gates, describe_limits, format_cutoff_rule
+from harness.report.summary_tables import describe_cutoff, describe_gates, describe_limits
 from harness.results.collection import DatasetResults
 from harness.results.output_directory import read_receipt
 from harness.results.result import Result
@@ -119,7 +119,7 @@ def build_overview(result: Result, datasets: DatasetResults | None = None) -> Ov
         + "model-written " * bool(summary.labels.model_written_queries),
         bundled_data=describe_bundled_data(run),
         checks=_list_checks(summary, run),
-        cutoff=_describe_cutoff(summary),
+        cutoff=describe_cutoff(summary, get_recommended_name(summary) or summary.baseline),
         earlier_run=describe_earlier_run(summary),
         changes=[changes[name] for name in sort_by_priority(summary) if name in changes],
     )
@@ -152,17 +152,6 @@ def _list_checks(summary: Summary, run: Run) -> list[Check]:
         ),
         *(Check("Gate passed", "good", g.text, g.limits) for g in gates if g.passed),
     ]
-
-
-def _describe_cutoff(summary: Summary) -> str:
-    """Describe the cut-off of the system that the decision ships or, otherwise, the baseline's."""
-    name = get_recommended_name(summary) or summary.baseline
-    if not (summary.complete and (cutoff := summary.systems[name].cutoff)):
-        return ""
-    return (
-        f"{summary.get_label(name)}: {format_cutoff_rule(cutoff)}, which keeps {cutoff.kept:.1f} "
-        f"documents a query at a recall of {cutoff.recall:.2f}."
-    )
 
 
 def _get_dataset_name(run: Run) -> str:
