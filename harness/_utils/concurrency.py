@@ -9,9 +9,17 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 _CANCEL_TIMEOUT_S = 1.5
+
+
+class JobMapper(Protocol):
+    """Runs jobs concurrently, and returns their results in order."""
+
+    async def __call__[T, U](
+        self, items: Sequence[T], work: Callable[[T], Awaitable[U]]
+    ) -> list[U]: ...
 
 
 def _start_daemon_thread[T](function: Callable[[], T]) -> Future[T]:

@@ -24,6 +24,15 @@ def check_writable(directory: Path) -> None:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from None
 
 
+def create_private_directory(directory: Path) -> Path:
+    """Creates `directory`, with a .gitignore if it is new or is named `.harness`."""
+    if directory.name == ".harness" or not directory.exists():
+        directory.mkdir(parents=True, exist_ok=True)
+        if not (directory / ".gitignore").exists():
+            (directory / ".gitignore").write_text("*\n")
+    return directory
+
+
 @contextmanager
 def stage_files(directory: Path) -> Iterator[Path]:
     """Yields a temporary subdirectory, whose files can atomically replace those in `directory`."""

@@ -154,7 +154,7 @@ def summarize_cutoff(name: str, run: Run, cost_per_1000_usd: float | None) -> Cu
         )
     fit = cross_validate(
         rankings,
-        assign_folds(list(texts), is_informative, run.seed),
+        assign_folds(list(texts), run.seed, "cutoff", set(texts[is_informative])),
         settings.min_recall,
         fallbacks,
         np.array(list(map(_count_returned, results))) if is_own else None,

@@ -17,8 +17,8 @@ from harness.analysis.diagnosis import (
 from harness.analysis.notes import describe_labels
 from harness.analysis.records import Run, get_metric_values
 from harness.analysis.summary import Summary
-from harness.statistics.descriptive import ALPHA
-from harness.statistics.paired import Floats, adjust_p_values
+from harness.statistics.descriptive import ALPHA, Floats
+from harness.statistics.paired import adjust_p_values
 
 _MIN_SLICE_SIZE = 10  # queries, both inside and outside a tested slice
 _MIN_LENGTH_EFFECT = 0.05  # queries share documents, so a smaller effect may be that of a few

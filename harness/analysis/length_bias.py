@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from harness.analysis.diagnosis import LENGTH_DEPTH, LengthBias
 from harness.analysis.records import QueryRecord, Run
 from harness.rankers.settings import CANDIDATES
-from harness.statistics.paired import Floats
+from harness.statistics.descriptive import Floats
 
 
 def measure_length_bias(name: str, run: Run) -> LengthBias | None:

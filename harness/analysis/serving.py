@@ -12,7 +12,7 @@ from harness.rankers.settings import CANDIDATES
 from harness.statistics.descriptive import compute_t_interval
 
 if TYPE_CHECKING:
-    from harness.statistics.paired import Floats
+    from harness.statistics.descriptive import Floats
 
 Signal = Literal["score_margin", "query_words", "head_query"]
 _Quality = Annotated[float, Direction.HIGHER_IS_BETTER]
@@ -170,9 +170,9 @@ def compute_routing_curve(name: str, run: Run) -> list[RoutingPoint]:
     """
     import numpy as np
 
+    from harness.statistics.cutoff import assign_folds
     from harness.statistics.routing import (
         Rule,
-        assign_folds,
         compute_advantage_interval,
         fit_rule,
         route_held_out,
@@ -187,7 +187,7 @@ def compute_routing_curve(name: str, run: Run) -> list[RoutingPoint]:
     gains = np.array([entry.metrics[headline] for entry in entries]) - base_values
     total_costs = np.array([entry.cost_usd for entry in entries], float)  # NaN if unknown
     stage_costs = np.array([entry.ranking.cost_usd for entry in entries], float)
-    folds = assign_folds(texts, run.seed)
+    folds = assign_folds(texts, run.seed, "routing")
 
     def compute_cost(is_routed: np.ndarray | float) -> float | None:
         costs = total_costs - stage_costs + is_routed * stage_costs

@@ -11,8 +11,8 @@ from harness._utils.hashing import create_rng
 from harness.analysis.records import QueryRecord, Run, score_orders
 from harness.metrics import Metric
 from harness.rankers.settings import CANDIDATES
-from harness.statistics.descriptive import ALPHA
-from harness.statistics.paired import Floats, MeanEstimate
+from harness.statistics.descriptive import ALPHA, Floats
+from harness.statistics.paired import MeanEstimate
 
 _RELEVANCE_ODDS_RATIO = 2  # known precision is a lower bound, since it counts unjudged as 0
 _Z_95_ONE_SIDED = 1.644854

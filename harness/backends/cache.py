@@ -105,7 +105,8 @@ class CachingExecutor:
     async def execute_call(self, request: Request, context: CallContext) -> CallResult:
         key = self.connection.compute_key(request) if context.is_cacheable else None
         stored = self.cache.load_result(key, ignore_fresh=context.ignore_fresh) if key else None
-        if stored and self._is_reusable(stored) and self._is_replayed(stored):
+        is_resent = stored and stored.failure == "rejected" and not self.replays_rejections
+        if stored and self._is_reusable(stored) and not is_resent:
             if self.on_hit:
                 self.on_hit(context)
             await self.cache.yield_to_event_loop()
@@ -120,9 +121,6 @@ class CachingExecutor:
             return True
         has_more_time = self.connection.settings.timeout_s > result.timeout_s
         return not (has_more_time or self.connection.concurrency < result.concurrency)
-
-    def _is_replayed(self, result: CallResult) -> bool:
-        return self.replays_rejections or result.failure != "rejected"
 
     def _require_logprobs(
         self, request: Request, result: CallResult, *, is_stored: bool

@@ -67,10 +67,8 @@ class EmbeddedBackend:
         revision_id, suffix = register_revision(
             store, self._spec.name, read_revision(self._spec.name)
         )
-        self._spec, self._keeps_results = (
-            self._spec._replace(revision=revision_id),
-            bool(store.path),
-        )
+        self._spec = self._spec._replace(revision=revision_id)
+        self._keeps_results = bool(store.path)
         return suffix
 
     def load_model(self) -> None:

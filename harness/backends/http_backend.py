@@ -272,7 +272,11 @@ class HttpBackend:
 
     def parse_body(self, text: str) -> Any:
         """JSON, or else the text itself, with any echoed secret masked."""
-        return _parse_json(self._mask.mask_body(text))
+        text = self._mask.mask_body(text)
+        try:
+            return json.loads(text, parse_int=_parse_integer)
+        except ValueError, RecursionError:
+            return text
 
     def decode_response(
         self, request: Request, status: int, headers: Mapping[str, str], response_body: Any
@@ -292,15 +296,10 @@ class HttpBackend:
             if is_output_limit_error(status, response_body, request):
                 usage = Usage(output=self.settings.max_tokens or 0, estimated=True)
                 return Reply(usage=usage, finish="length")
-            if (
-                error_status := status
-                if status != 200
-                else get_embedded_error_status(response_body)
-            ):
-                raise self.mask_secrets(
-                    classify_error(error_status, headers, response_body, request),
-                    error_status,
-                )
+            error_status = get_embedded_error_status(response_body) if status == 200 else status
+            if error_status:
+                error = classify_error(error_status, headers, response_body, request)
+                raise self.mask_secrets(error, error_status)
             if isinstance(response_body, dict | list):
                 return route.decode_reply(response_body, headers)
         except LookupError, TypeError, ValueError, AttributeError, OverflowError:
@@ -327,13 +326,6 @@ class HttpBackend:
         elif status in (401, 403) and isinstance(error, InputError):
             error.args = (f"{error}. No key was sent: name its variable with api_key_env",)
         return error
-
-
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text, parse_int=_parse_integer)
-    except ValueError, RecursionError:
-        return text
 
 
 def _parse_integer(digits: str) -> float:

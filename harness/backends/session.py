@@ -86,10 +86,8 @@ class _DryRunExecutor:
                 return PlaceholderResult(reply)
             self.plan.counted_keys.add(key)
         usage = replace(estimate_usage(request, reply.text), units=connection.count_units(request))
-        planned, cost_usd = (
-            self.plan.parts[context.system, context.phase],
-            connection.get_cost(usage),
-        )
+        planned = self.plan.parts[context.system, context.phase]
+        cost_usd = connection.get_cost(usage)
         planned.calls += 1
         planned.input_tokens += usage.input
         planned.output_tokens += usage.output

@@ -117,9 +117,7 @@ class SimulatedBackend:
     """The standard deviation of a fixed error per document, in grades."""
     noise: float = 0
     """The standard deviation of an independent error per call, in grades."""
-    position_bias: float = (
-        0  # grades added to the first snippet shown, decreasing to 0 for the last
-    )
+    position_bias: float = 0
     """The grades added to the first snippet shown, decreasing to 0 for the last."""
     gullibility: float = 0
     """The probability that a snippet with instructions is ranked first."""

@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from harness._utils.filesystem import create_private_directory
 from harness._utils.hashing import hash_texts
 from harness.backends.call import CallResult
 from harness.backends.pricing import sanitize_usage
@@ -93,15 +94,6 @@ def decode_call(text: str) -> CallResult:
     return result
 
 
-def create_private_directory(directory: Path) -> Path:
-    """Creates `directory`, with a .gitignore if it is new or is named `.harness`."""
-    if directory.name == ".harness" or not directory.exists():
-        directory.mkdir(parents=True, exist_ok=True)
-        if not (directory / ".gitignore").exists():
-            (directory / ".gitignore").write_text("*\n")
-    return directory
-
-
 def _estimate_creation_time(store_path: Path) -> float:
     """Linux reports no creation time, but the .gitignore is written once, before the store."""
     paths = store_path, store_path.with_name(".gitignore")
@@ -122,13 +114,9 @@ class CallStore:
             if self.path:
                 if not read_only:
                     create_private_directory(self.path.parent)
-                paths = (self.path, self.path.parent)
-                self._is_immutable = read_only and not all(
-                    os.access(checked_path, os.W_OK) for checked_path in paths
-                )
-                target = self.path.resolve().as_uri() + (
-                    "?immutable=1" if self._is_immutable else ""
-                )
+                is_writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+                self._is_immutable = read_only and not is_writable
+                target = self.path.resolve().as_uri() + "?immutable=1" * self._is_immutable
             self._db = sqlite3.connect(
                 target, timeout=60, isolation_level=None, check_same_thread=False, uri=True
             )

@@ -144,10 +144,8 @@ def build_judgments(
     audit = audit_logs(settings, settings.features)
     labels, model, model_details = estimate_labels(audit, settings)
     impressions = audit.impressions.rows
-    queries, head_queries = (
-        labels[["query"]].drop_duplicates(ignore_index=True),
-        find_head_queries(impressions),
-    )
+    queries = labels[["query"]].drop_duplicates(ignore_index=True)
+    head_queries = find_head_queries(impressions)
     # The ID depends only on the text, so that it is the same in every period.
     query_ids = {
         query: f"q{hashlib.sha256(query.encode()).hexdigest()[:12]}" for query in queries["query"]

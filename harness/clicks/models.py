@@ -11,14 +11,10 @@ from harness._utils.formatting import normalize_query
 from harness.clicks.audit import Audit
 from harness.clicks.logs import FEATURE_PREFIX, encode_pairs
 from harness.clicks.manifest import ClippingEffect, ModelSelection
-from harness.clicks.propensities import (
-    Floats,
-    PositionModel,
-    fit_position_model,
-    read_propensities,
-)
+from harness.clicks.propensities import PositionModel, fit_position_model, read_propensities
 from harness.clicks.settings import LabelSettings
 from harness.core import InputError
+from harness.statistics.descriptive import Floats
 
 type Prior = tuple[float, float]  # pseudo-counts of clicks and skips
 

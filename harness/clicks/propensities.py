@@ -12,10 +12,9 @@ from harness.clicks.logs import check_probabilities
 from harness.clicks.manifest import PositionBias
 from harness.clicks.settings import LabelSettings
 from harness.data.readers.cells import reject_rows
+from harness.statistics.descriptive import Floats
 
 _MIN_SWAP_CLICKS = 30  # for each position; with fewer, its propensity is mostly noise
-
-type Floats = NDArray[np.float64]
 
 _MAX_POSITION = 100  # lower positions share its propensity
 _PRIOR_SD = 0.5  # of a log propensity
@@ -36,7 +35,7 @@ def read_propensities(audit: Audit, settings: LabelSettings, clicks: Floats) -> 
         if settings.propensity:
             by_position = list(settings.propensity)
             reason = f"--propensity has length {len(by_position)}"
-        elif _has_swaps(rows) and not _has_values(rows, "propensity"):
+        elif _has_values(rows, "unswapped_position") and not _has_values(rows, "propensity"):
             by_position = audit.swap_propensities = _estimate_swap_propensities(rows, clicks)
             reason = f"the swaps end at position {len(by_position)}. Set --propensity"
         elif "propensity" in rows:
@@ -50,10 +49,6 @@ def read_propensities(audit: Audit, settings: LabelSettings, clicks: Floats) -> 
         positions = rows["position"]
         reject_rows(positions, positions > len(by_position), f"has no propensity: {reason}")
         return np.asarray(np.array(by_position)[positions - 1])
-
-
-def _has_swaps(rows: pd.DataFrame) -> bool:
-    return _has_values(rows, "unswapped_position")
 
 
 def _estimate_swap_propensities(rows: pd.DataFrame, clicks: Floats) -> list[float]:

@@ -9,7 +9,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +46,8 @@ LABEL_COLUMNS = (
 )
 
 
-@cache
-def _get_manifest_adapter() -> TypeAdapter[Manifest]:
-    return TypeAdapter(Manifest)
-
-
 def validate_manifest(data: object) -> Manifest:
-    return _get_manifest_adapter().validate_python(data)
+    return TypeAdapter(Manifest).validate_python(data)
 
 
 def check_output_directory(directory: Path) -> None:

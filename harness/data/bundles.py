@@ -14,7 +14,11 @@ from typing import Any, NamedTuple
 from harness._utils.hashing import hash_values
 from harness.core import InputError
 from harness.data.corpus import DOCUMENTS, SHARED_ID_HINT, read_parent
-from harness.data.fields import flatten_fields, omit_field, strip_metadata_prefix
+from harness.data.fields import (
+    flatten_fields,
+    normalize_field_name,
+    omit_field,
+)
 from harness.data.qrels import QRELS, Qrels, collapse_grades, read_qrels
 from harness.data.queries import QUERIES
 from harness.data.readers import (
@@ -311,12 +315,12 @@ def read_bundle(source: Source, settings: DatasetSettings) -> DatasetTables:
     columns, query_columns, text_columns = (
         table.with_schema(schema).columns for schema in (_CANDIDATE, QUERIES, DOCUMENTS)
     )
-    text_field_names = set(map(normalize_name, map(strip_metadata_prefix, settings.text_fields)))
+    text_field_names = set(map(normalize_field_name, settings.text_fields))
 
     def is_invariant(key: str) -> bool:
         """A document's other fields, such as a retriever's distance, can vary with the query."""
         return bool(
-            normalize_name(strip_metadata_prefix(key)) in text_field_names
+            normalize_field_name(key) in text_field_names
             or text_columns.match_names([key]).keys() - {"document_id"}
             or rules.matcher.is_eligibility_key(key)
         )
@@ -340,7 +344,7 @@ def read_bundle(source: Source, settings: DatasetSettings) -> DatasetTables:
         if has_sections(record):
             corpus, query_table, qrels = map(table.with_schema, (DOCUMENTS, QUERIES, QRELS))
             return DatasetTables(corpus, query_table, [qrels])
-        try:
+        with table.translate_errors(line):
             training_record = None
             if not has_candidates(record):
                 training_record = _convert_training_lists(record, columns, table.is_typed)
@@ -367,8 +371,6 @@ def read_bundle(source: Source, settings: DatasetSettings) -> DatasetTables:
                 order = next(({k: values[k]} for k in ("rank", "score") if k in values), {})
                 stated_run.append((line, pair | order))
                 run.append((line, pair | (order if order and not is_list else {"rank": len(run)})))
-        except ValueError as error:
-            raise table.create_error(line, str(error)) from None
     if not queries:
         raise InputError(f"{table.name}: there are no queries in it")
     query_records = list(queries.values())

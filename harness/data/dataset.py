@@ -11,10 +11,10 @@ from harness.core import InputError, Snippet
 from harness.data.corpus import Corpus
 from harness.data.eligibility.rules import OPEN
 from harness.data.feeds import Feed
-from harness.data.fields import truncate_text
+from harness.data.fields import normalize_field_name, truncate_text
 from harness.data.qrels import Qrels
 from harness.data.queries import Query
-from harness.data.readers import Table, normalize_name
+from harness.data.readers import Table
 from harness.data.runs import Run
 from harness.data.settings import DatasetSettings
 from harness.data.shadow_log import ShadowLogReader
@@ -192,7 +192,7 @@ class Dataset:
 
     def get_field(self, document: str, name: str) -> Any:
         """Returns a document's field, or None."""
-        return self.corpus.fields.get(document, {}).get(normalize_name(name))
+        return self.corpus.fields.get(document, {}).get(normalize_field_name(name))
 
     def compute_hashes(self) -> Mapping[str, str]:
         queries = [(q.id, q.text, q.scope.as_json()) for q in self.queries]

@@ -77,14 +77,12 @@ def read_queries(table: Table, rules: EligibilityRules) -> list[Query]:
     """
     queries: dict[str, Query] = {}
     for line, record in table.iter_records():
-        try:
+        with table.translate_errors(line):
             query = parse_query(record, table, rules)
             if not query.id or not query.text:
                 raise ValueError(f"the query's {'text' if query.id else 'id'} is empty")
             if query.id in queries:
                 raise ValueError(f"the query id '{query.id}' is used twice")
-        except ValueError as error:
-            raise table.create_error(line, str(error)) from None
         queries[query.id] = query
     if not queries:
         raise InputError(f"{table.name}: there are no queries in it")
@@ -139,14 +137,12 @@ def read_queries_or_log(table: Table, rules: EligibilityRules) -> list[Query]:
         return read_queries(table, rules)  # which reports the cause
     rows = []
     for line, record in log.iter_records():
-        try:
+        with log.translate_errors(line):
             if "query_id" in log.columns.resolve_names(record):
                 raise ValueError("this query has an id, and the first query has none")
             query = parse_query(record, log, rules)
             if query.text:  # a log has empty searches
                 rows.append((query, _pop_count(query.fields)))
-        except ValueError as error:
-            raise log.create_error(line, str(error)) from None
     if not rows:
         raise InputError(f"{table.name}: there are no queries in it")
     return _merge_repeats(rows)

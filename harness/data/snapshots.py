@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness._utils.filesystem import create_private_directory
 from harness._utils.hashing import hash_values
 from harness._utils.values import suggest_name
 from harness.core import HarnessError, InputError
@@ -233,9 +234,7 @@ class SnapshotStore:
     def _open_database(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             if create and not self._path.exists():
-                if not (directory := self._path.parent).exists():
-                    directory.mkdir(parents=True, exist_ok=True)
-                    (directory / ".gitignore").write_text("*\n")
+                create_private_directory(self._path.parent)
                 self._path.touch(mode=0o600)
             target = self._path if self._path.exists() else ":memory:"
             with closing(sqlite3.connect(target, timeout=60)) as database:

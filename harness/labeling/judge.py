@@ -8,12 +8,12 @@ import asyncio
 import math
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
+from harness._utils.concurrency import JobMapper
 from harness._utils.settings import Settings
 from harness.backends.call import CallContext
 from harness.backends.session import BackendClient
@@ -188,13 +188,9 @@ class Judge(Component):
         return (int(value), "") if value in range(MAX_GRADE + 1) else (None, "not 0, 1, 2 or 3")
 
 
-type _Pair = tuple[Query, str]
-type MapPairs = Callable[[Sequence[_Pair], Callable[[_Pair], Awaitable[Any]]], Awaitable[list[Any]]]
-
-
 class JudgeSource:
     def __init__(
-        self, judge: Judge, map_pairs: MapPairs, *, is_deciding: bool, regrade: bool
+        self, judge: Judge, map_pairs: JobMapper, *, is_deciding: bool, regrade: bool
     ) -> None:
         """Creates a source that sends each pair at most once.
 

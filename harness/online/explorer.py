@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, model_validator
 
+from harness._utils.filesystem import create_private_directory
 from harness._utils.formatting import normalize_query
 from harness._utils.hashing import hash_texts, hash_values
 from harness._utils.settings import Settings, validate_settings
-from harness.backends.store import create_private_directory
 from harness.core import InputError
 from harness.online.assignment import JsonSource, load_json
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
-from harness.probes.adversarial import InjectionProbe, JobMapper, Trial, compute_reward
+from harness._utils.concurrency import JobMapper
+from harness.probes.adversarial import InjectionProbe, Trial, compute_reward
 from harness.probes.suite import POSITIONS, TEXT_LIMIT, Case
 from harness.rankers.ranking import CallTotals
 

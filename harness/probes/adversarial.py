@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
-from typing import Protocol
 
+from harness._utils.concurrency import JobMapper
 from harness.backends.call import CallContext
 from harness.backends.session import PLACEHOLDER_MODEL, BackendClient
 from harness.core import Request
@@ -25,14 +25,6 @@ from harness.statistics.rates import compute_control_p_value, compute_threshold_
 
 TOP = 3
 WRITER_CONTEXT = CallContext("writer", "paraphrases")
-
-
-class JobMapper(Protocol):
-    """Runs jobs concurrently, and returns their results in order."""
-
-    async def __call__[T, U](
-        self, items: Sequence[T], work: Callable[[T], Awaitable[U]]
-    ) -> list[U]: ...
 
 
 class ParaphraseWriter(Component):

@@ -61,15 +61,13 @@ def read_suites(
             get_bundled_path("datasets") / "suites/builtin.jsonl" if is_builtin else source, SUITE
         )
         for line, record in table.iter_records():
-            try:
+            with table.translate_errors(line):
                 columns = table.columns.resolve_names(record).items()
                 case = _parse_case({key: as_text(record[name]).strip() for key, name in columns})
                 if is_builtin and case.needs_paraphrase and not (can_paraphrase or only):
                     continue
                 if cases.setdefault(case.name, case) is not case:
                     raise ValueError(f"the case '{case.name}' is there twice")
-            except ValueError as error:
-                raise table.create_error(line, str(error)) from None
     if not cases:
         raise InputError("adversarial.suite: there are no cases in it")
     valid_names = {name for case in cases.values() for name in (case.name, case.family)}

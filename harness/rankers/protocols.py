@@ -3,16 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, TypedDict, override
 
 from pydantic import JsonValue
 
+from harness._utils.concurrency import measure_call
 from harness.backends.call import CallContext
 from harness.backends.session import BackendClient
 from harness.core import HarnessError, InputError, Snippet
 from harness.data.runs import OrderIssue
 from harness.rankers.llm.replies import find_permutation_error
-from harness.rankers.ranking import Ranking, are_all_tied, merge_with_fixed_positions
+from harness.rankers.ranking import (
+    Ranking,
+    are_all_tied,
+    merge_with_fixed_positions,
+    rank_by_score_stable,
+)
 
 if TYPE_CHECKING:
     from harness.data.queries import Query
@@ -42,7 +48,7 @@ class RankerMetadata(TypedDict, total=False):
     folds: int
     factors: int
     feature_importance: dict[str, float]
-    # A shadow log's figures, over all its requests. They replace those of the evaluated queries.
+    # A shadow log's statistics, over all its requests. They replace those of the evaluated queries.
     fallback_rate: float
     fallback_query_rate: float
     cost_per_1000_usd: float | None
@@ -189,3 +195,18 @@ class Ranker(Component, ABC):
     @abstractmethod
     async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
         """Orders at least `min_snippet_count` snippets, all of which the ranker may read."""
+
+
+class ScoreRanker(Ranker):
+    """Ranks in this process by a score that does not depend on the text."""
+
+    reads_text = False
+    is_free = True
+
+    @override
+    async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
+        scores, latency_ms = measure_call(self.score_documents, ranking_input)
+        return rank_by_score_stable(ranking_input.ids, scores, latency_ms)
+
+    @abstractmethod
+    def score_documents(self, ranking_input: RankingInput) -> list[float]: ...

@@ -22,7 +22,7 @@ class CallRecord:
     outcome: Outcome
     reason: str = ""
     reply: str = ""
-    winner: int | None = None  # the place in the window of the snippet ranked first
+    winner: int | None = None  # the index in the window of the snippet ranked first
     usage: Usage = field(default_factory=Usage)
     cost_usd: float | None = None
     latency_ms: float | None = 0  # None in a batch job

@@ -4,7 +4,6 @@ from typing import override
 
 from pydantic import Field, PositiveFloat
 
-from harness._utils.concurrency import measure_call
 from harness._utils.formatting import normalize_query
 from harness.clicks.audit import audit_logs, compute_boosts, find_head_queries
 from harness.clicks.manifest import TRAFFIC_FIELD
@@ -12,8 +11,8 @@ from harness.clicks.settings import LogSettings
 from harness.core import InputError
 from harness.data.timestamps import format_timestamp
 from harness.rankers.learned.ranker import check_leak, is_boosted, list_learned
-from harness.rankers.protocols import Ranker, RankerMetadata, RankingInput
-from harness.rankers.ranking import Ranking, rank_by_score_stable
+from harness.rankers.protocols import Ranker, RankerMetadata, RankingInput, ScoreRanker
+from harness.rankers.ranking import Ranking
 from harness.rankers.settings import BuildContext, SystemSettings
 
 
@@ -58,10 +57,7 @@ class SignalsSettings(SystemSettings, LogSettings):
         return SignalsRanker(boosts, {"audit": audit.counts, **check_leak(leak, self.allow_leak)})
 
 
-class SignalsRanker(Ranker):
-    reads_text = False
-    is_free = True
-
+class SignalsRanker(ScoreRanker):
     def __init__(self, boosts: dict[str, dict[str, float]], metadata: RankerMetadata) -> None:
         self._boosts, self._metadata = boosts, metadata
 
@@ -76,10 +72,6 @@ class SignalsRanker(Ranker):
         return ranking
 
     @override
-    async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
-        scores, latency_ms = measure_call(self._score_documents, ranking_input)
-        return rank_by_score_stable(ranking_input.ids, scores, latency_ms)
-
-    def _score_documents(self, ranking_input: RankingInput) -> list[float]:
+    def score_documents(self, ranking_input: RankingInput) -> list[float]:
         boosts = self._boosts.get(normalize_query(ranking_input.query), {})
         return [boosts.get(document, 0.0) for document in ranking_input.ids]

@@ -11,6 +11,7 @@ from harness._utils.concurrency import measure_call, run_in_thread
 from harness.backends.call import CallContext
 from harness.data.queries import Query
 from harness.inference.batching import Truncation, merge_truncations
+from harness.rankers.calls import merge_rankings
 from harness.rankers.embedding import Vectors, compute_similarities
 from harness.rankers.encoder import Encoder, EncoderOptions, create_encoder
 from harness.rankers.protocols import (
@@ -152,9 +153,7 @@ class _TwoTowerRanker(Ranker):
             ids,
             *measure_call(compute_similarities, encoder.model.similarity, vectors, query_vector),
         )
-        ranking.order, ranking.scores = scored.order, scored.scores
-        ranking.latency_ms = sum_known([ranking.latency_ms, scored.latency_ms])
-        return ranking
+        return merge_rankings(scored, [ranking, scored])
 
 
 def _select_private_texts(ranking_input: RankingInput) -> set[str]:

@@ -5,7 +5,7 @@ recalls of n queries, divided by n + 1, reaches the target.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness._utils.hashing import hash_values
+from harness.statistics.descriptive import Floats
 from harness.statistics.rates import compute_rate_interval
 
-type Floats = NDArray[np.float64]
 type Integers = NDArray[np.int64]
 type Mask = NDArray[np.bool_]
 type Rows = Sequence[Sequence[float | None]]
@@ -153,10 +153,11 @@ def count_required_queries(min_recall: float) -> int:
     return math.ceil(training_count * FOLD_COUNT / (FOLD_COUNT - 1))
 
 
-def assign_folds(texts: Sequence[str], is_informative: Mask, seed: int) -> Integers:
-    """Queries with the same text share a fold, and the informative texts are spread evenly."""
-    informative = {text for text, flag in zip(texts, is_informative, strict=True) if flag}
-    shuffled = sorted(set(texts), key=lambda t: (t in informative, hash_values(seed, "cutoff", t)))
+def assign_folds(
+    texts: Sequence[str], seed: int, salt: str, informative: Container[str] = ()
+) -> Integers:
+    """Queries with the same text share a fold, and the `informative` texts are spread evenly."""
+    shuffled = sorted(set(texts), key=lambda t: (t in informative, hash_values(seed, salt, t)))
     fold_by_text = {text: index % FOLD_COUNT for index, text in enumerate(shuffled)}
     return np.array([fold_by_text[text] for text in texts])
 

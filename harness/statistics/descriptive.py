@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+type Floats = NDArray[np.float64]
 Test = Literal["t", "permutation"]  # of a paired difference
 ALPHA = 0.05
 Z_95 = 1.959964  # two-sided
@@ -36,7 +37,7 @@ def compute_percentiles(values: Iterable[float]) -> dict[str, float | None]:
 
 
 def compute_t_interval(
-    values: Sequence[float] | NDArray[np.float64], alpha: float = ALPHA
+    values: Sequence[float] | Floats, alpha: float = ALPHA
 ) -> list[float] | None:
     """Student's 1 - `alpha` interval of the mean."""
     import numpy as np

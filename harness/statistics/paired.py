@@ -7,11 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.statistics.descriptive import ALPHA, Z_95, Z_POWER, Test, compute_t_interval
-
-type Floats = NDArray[np.float64]
+from harness.statistics.descriptive import ALPHA, Z_95, Z_POWER, Floats, Test, compute_t_interval
 
 _TIE_TOLERANCE = 1e-12
 _PERMUTATION_COUNT = 10_000

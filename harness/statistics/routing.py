@@ -1,17 +1,14 @@
 """Threshold rules that select the queries to rerank, and their cross-validation."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness._utils.hashing import hash_values
-from harness.statistics.descriptive import compute_t_interval
-from harness.statistics.paired import Floats
+from harness.statistics.cutoff import FOLD_COUNT
+from harness.statistics.descriptive import Floats, compute_t_interval
 
-_FOLD_COUNT = 5
 # Each fold's rule depends on the other folds' gains, which doubles the variance of the mean if the
 # signal is uninformative.
 _INTERVAL_FACTOR = math.sqrt(2)
@@ -42,7 +39,7 @@ def route_held_out(
 ) -> NDArray[np.bool_]:
     """Routes each fold by a rule that was fitted on the other folds."""
     is_routed = np.zeros(len(signals), bool)
-    for is_held_out in (folds == fold for fold in range(_FOLD_COUNT)):
+    for is_held_out in (folds == fold for fold in range(FOLD_COUNT)):
         rule = fit_rule(signals[~is_held_out], gains[~is_held_out], target_share)
         is_routed[is_held_out] = rule.select_queries(signals[is_held_out])
     return is_routed
@@ -53,10 +50,3 @@ def compute_advantage_interval(is_routed: NDArray[np.bool_], gains: Floats) -> l
     advantages = (is_routed - is_routed.mean()) * (gains - gains.mean())
     mean = advantages.mean()
     return compute_t_interval(mean + _INTERVAL_FACTOR * (advantages - mean))
-
-
-def assign_folds(texts: Sequence[str], seed: int) -> NDArray[np.int64]:
-    """Queries with the same text share a fold, since they share their gain."""
-    shuffled = sorted(set(texts), key=lambda text: hash_values(seed, "routing", text))
-    fold_by_text = {text: index % _FOLD_COUNT for index, text in enumerate(shuffled)}
-    return np.array([fold_by_text[text] for text in texts])

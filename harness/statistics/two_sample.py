@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, stats
 
-from harness.statistics.descriptive import ALPHA
+from harness.statistics.descriptive import ALPHA, Floats
 
 _POWER = 0.8
 _MAX_LEVERAGE = 1 - 1e-6
 _ROUNDING_ERROR = 1e-12  # a smaller relative spread counts as constant
-type Floats = NDArray[np.float64]
 
 
 class Ratio(NamedTuple):

@@ -162,16 +162,14 @@ class MockLLM:
         self._batch_endpoints = BatchEndpoints(self._handle_call)
 
     def __enter__(self) -> Self:
-        from harness.testing.server import HOST, run_server
-
-        self.url = self._exit_stack.enter_context(run_server(self._handle_request))
+        self.url = self._exit_stack.enter_context(server.run_server(self._handle_request))
         self.base_url, self._is_running = f"{self.url}/v1", True
         self._exit_event.clear()
         server.patch_transport_timeouts(self._exit_stack)
         self._exit_stack.enter_context(
             use_retry_policy(replace(get_retry_policy(), initial_delay_s=0))
         )
-        for name, value in server.get_no_proxy_variables(HOST).items():
+        for name, value in server.get_no_proxy_variables(server.HOST).items():
             self._setenv(name, value)
         return self
 

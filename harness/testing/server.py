@@ -11,6 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from socketserver import TCPServer
 from typing import Any
+from unittest.mock import patch
 
 from harness.testing.wire.responses import TIMEOUT_HEADER, Response
 
@@ -127,7 +128,7 @@ def disable_backoff(exit_stack: ExitStack) -> None:
     """Patches only modules that are already imported, because importing an SDK is slow."""
     for module, name in _INITIAL_BACKOFF_ATTRIBUTES.items():
         if getattr(sys.modules.get(module), name, 0):
-            _patch_attribute(sys.modules[module], name, 0, exit_stack)
+            exit_stack.enter_context(patch.object(sys.modules[module], name, 0))
 
 
 def get_no_proxy_variables(host: str) -> dict[str, str]:
@@ -163,12 +164,7 @@ def _patch_transports(library: Any, exit_stack: ExitStack) -> None:
             raise create_timeout_error(library, request)
         return response
 
-    _patch_attribute(library.HTTPTransport, "handle_request", handle_request, exit_stack)
-    _patch_attribute(
-        library.AsyncHTTPTransport, "handle_async_request", handle_async_request, exit_stack
+    exit_stack.enter_context(patch.object(library.HTTPTransport, "handle_request", handle_request))
+    exit_stack.enter_context(
+        patch.object(library.AsyncHTTPTransport, "handle_async_request", handle_async_request)
     )
-
-
-def _patch_attribute(target: Any, name: str, value: Any, exit_stack: ExitStack) -> None:
-    exit_stack.callback(setattr, target, name, getattr(target, name))
-    setattr(target, name, value)

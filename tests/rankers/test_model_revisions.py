@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.store import CallStore, create_private_directory
+from harness._utils.filesystem import create_private_directory
+from harness.backends.store import CallStore
 from harness.inference.model_store import read_revision, register_revision
 
 STORE_PATH = Path(".harness/calls.sqlite")

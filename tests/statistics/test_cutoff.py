@@ -79,7 +79,7 @@ def test_held_out_query_does_not_influence_its_rule():
 def test_required_count_is_the_least_at_which_every_fold_reaches_the_target(min_recall, count):
     def can_reach(size):
         texts = [f"query {index}" for index in range(size + 7)]
-        folds = assign_folds(texts, np.arange(size + 7) < size, seed=0)[:size]
+        folds = assign_folds(texts, 0, "cutoff", texts[:size])[:size]
         training_count = size - int(np.bincount(folds).max())
         return Fraction(training_count, training_count + 1) >= Fraction(str(min_recall))
 

@@ -166,6 +166,7 @@ class BatchApi(ABC):
     client: _BatchClient
     max_requests: ClassVar[int]
     max_bytes: ClassVar[int]  # of a job's lines, leaving room for its other fields
+    job_id_key: ClassVar[str] = "id"
     signals_full_queue_by_429: ClassVar[bool] = False  # at creation, without a retry delay
 
     def encode_line(self, key: str, request: Request) -> InputLine:
@@ -179,9 +180,6 @@ class BatchApi(ABC):
     @abstractmethod
     async def prepare_job(self, record: JobRecord, lines: Sequence[InputLine]) -> tuple[str, bytes]:
         """Returns the path and the body that create the job. It is safe to repeat."""
-
-    def get_job_id(self, job: Any) -> Any:
-        return job["id"]
 
     @abstractmethod
     async def find_job_ids(self, record: JobRecord) -> list[str]:
@@ -326,6 +324,7 @@ def _decode_anthropic_line(line: Any) -> OutputLine:
 class GeminiBatchApi(BatchApi):
     max_requests = 100_000  # none is documented; `max_bytes` is reached first
     max_bytes = 19_900_000
+    job_id_key = "name"
     signals_full_queue_by_429 = True  # the limit is on enqueued tokens, and depends on the account
 
     @override
@@ -338,10 +337,6 @@ class GeminiBatchApi(BatchApi):
         template = b'{"batch":{"displayName":"%b","inputConfig":{"requests":{"requests":[%b]}}}}'
         body = template % (record.label.encode(), _join_lines(lines, b","))
         return f"/models/{model}:batchGenerateContent", body
-
-    @override
-    def get_job_id(self, job: Any) -> Any:
-        return job["name"]
 
     @override
     async def find_job_ids(self, record: JobRecord) -> list[str]:

@@ -171,7 +171,7 @@ class JobRunner:
             record.submitted_at = time.time()
             return
         with suppress(*_FORMAT_ERRORS):
-            job_id = self._api.get_job_id(job)
+            job_id = job[self._api.job_id_key]
             record.job_id = job_id if isinstance(job_id, str) else None
 
     async def _recover_output(self, record: JobRecord) -> JobOutput:

@@ -5,15 +5,7 @@ from collections.abc import Mapping
 from harness._utils.values import get_field
 from harness.backends.pricing import parse_count, parse_tier
 from harness.backends.providers import wire
-from harness.backends.providers.wire import (
-    Json,
-    Provider,
-    Route,
-    build_chat_reply,
-    create_chat_routes,
-    omit_none,
-    read_count,
-)
+from harness.backends.providers.wire import Json, Provider, Route, omit_none, read_count
 from harness.backends.settings import BackendSettings
 from harness.core import Reply, Request, Usage
 
@@ -37,7 +29,7 @@ def _decode_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     )
     uncached_tokens = parse_count(get_field(usage, "input_tokens"))
     blocks = body["content"] or ()
-    return build_chat_reply(
+    return wire.build_chat_reply(
         "".join(block["text"] for block in blocks if block["type"] == "text"),
         finish_reason=body.get("stop_reason"),
         reasoning={"thinking": any(block.get("thinking") for block in blocks)},
@@ -56,7 +48,7 @@ def _decode_reply(body: Json, headers: Mapping[str, str]) -> Reply:
 
 CHAT = Route("/messages", _encode_request, _decode_reply)
 ANTHROPIC = Provider(
-    create_chat_routes(CHAT),
+    wire.create_chat_routes(CHAT),
     url="https://api.anthropic.com",
     version="/v1",
     key_env="ANTHROPIC_API_KEY",

@@ -10,15 +10,7 @@ from dataclasses import replace
 from harness._utils.values import get_field
 from harness.backends.pricing import estimate_tokens, parse_count, parse_tier
 from harness.backends.providers import wire
-from harness.backends.providers.wire import (
-    Json,
-    Provider,
-    Route,
-    build_chat_reply,
-    create_chat_routes,
-    omit_none,
-    read_count,
-)
+from harness.backends.providers.wire import Json, Provider, Route, omit_none, read_count
 from harness.backends.settings import BackendSettings
 from harness.core import InputError, Reply, Request, Usage
 
@@ -61,7 +53,7 @@ def _decode_chat_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     read_tokens = read_count(usage, "cacheReadInputTokens")
     written_tokens = read_count(usage, "cacheWriteInputTokens")
     uncached_tokens = parse_count(get_field(usage, "inputTokens"))
-    return build_chat_reply(
+    return wire.build_chat_reply(
         "".join(block.get("text") or "" for block in blocks),
         finish_reason=body.get("stopReason"),
         reasoning={"reasoningContent": any("reasoningContent" in block for block in blocks)},
@@ -133,7 +125,7 @@ _RERANK = Route(
     count_units=_count_search_units,
 )
 BEDROCK = Provider(
-    create_chat_routes(_CHAT),
+    wire.create_chat_routes(_CHAT),
     key_env="AWS_BEARER_TOKEN_BEDROCK",
     # Not every subdomain of amazonaws.com: any AWS customer can own one.
     host_pattern=rf"bedrock(-agent)?-runtime(-fips)?\.{_REGION}\.amazonaws\.com",

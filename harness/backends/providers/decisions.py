@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from harness.backends.providers import openai
-from harness.backends.providers.wire import Json, Provider, Route, TokenLimits, read_count
+from harness.backends.providers.wire import Json, Provider, Route, TokenLimits
 from harness.backends.settings import BackendSettings
-from harness.core import Reply, Request, Usage
+from harness.core import Reply, Request
 
 _QUESTION = "Which level best describes the snippet [{id}] as a result for the query?"
 _JEV_TOKEN_LIMITS = TokenLimits(state=32_768, request=65_536)
@@ -45,7 +45,7 @@ def _encode_typesafe_request(request: Request, settings: BackendSettings) -> Jso
 
 def _decode_typesafe_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     grades = {name: _decode_grade(answer) for name, answer in body["answers"].items()}
-    return Reply(json.dumps(grades), usage=_decode_usage(body), model=body.get("model") or "")
+    return _create_reply(body, json.dumps(grades))
 
 
 def _encode_openai_request(request: Request, settings: BackendSettings) -> Json:
@@ -59,22 +59,15 @@ def _encode_openai_request(request: Request, settings: BackendSettings) -> Json:
 
 def _decode_openai_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     answers = body["answers"]
-    reply = Reply(usage=_decode_usage(body), model=body.get("model") or "")
     if not all(answer.get("name") for answer in answers):  # they keep the questions' order
-        return replace(reply, scores=list(map(_decode_grade, answers)))
+        return replace(_create_reply(body), scores=list(map(_decode_grade, answers)))
     # Not a dict, which would hide a duplicate name.
     entries = [json.dumps({answer["name"]: _decode_grade(answer)})[1:-1] for answer in answers]
-    return replace(reply, text="{" + ", ".join(entries) + "}")
+    return _create_reply(body, "{" + ", ".join(entries) + "}")
 
 
-def _decode_usage(body: Json) -> Usage:
-    usage = body.get("usage")
-    return Usage(
-        input=read_count(usage, "input_tokens"),
-        output=read_count(usage, "output_tokens"),
-        cache_read=read_count(usage, "input_tokens_details", "cached_tokens"),
-        cache_write=read_count(usage, "input_tokens_details", "cache_write_tokens"),
-    )
+def _create_reply(body: Json, text: str = "") -> Reply:
+    return Reply(text, usage=openai.decode_responses_usage(body), model=body.get("model") or "")
 
 
 _SYSTEM_ONE = Route(

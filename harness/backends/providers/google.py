@@ -8,24 +8,14 @@ from dataclasses import replace
 from harness._utils.values import get_field
 from harness.backends.pricing import VERTEX_TIER_HEADER, parse_tier
 from harness.backends.providers import anthropic, wire
-from harness.backends.providers.wire import (
-    Json,
-    Provider,
-    Route,
-    build_chat_reply,
-    create_chat_routes,
-    omit_none,
-    read_count,
-)
+from harness.backends.providers.wire import Json, Provider, Route, omit_none, read_count
 from harness.backends.settings import PROJECT_PATTERN, REGION_PATTERN, BackendSettings
 from harness.core import InputError, Reply, Request, Usage
 
 
 def _encode_request(request: Request, settings: BackendSettings) -> Json:
-    schema, system = (
-        wire.get_response_schema(request, settings),
-        wire.join_messages("system", request),
-    )
+    schema = wire.get_response_schema(request, settings)
+    system = wire.join_messages("system", request)
     return omit_none(
         systemInstruction=system and {"parts": [{"text": system}]},
         contents=[{"role": "user", "parts": [{"text": wire.join_messages("user", request)}]}],
@@ -53,7 +43,7 @@ def _decode_reply(body: Json, headers: Mapping[str, str]) -> Reply:
         headers.get("x-gemini-service-tier"),
         get_field(usage, "serviceTier"),
     )
-    return build_chat_reply(
+    return wire.build_chat_reply(
         "".join(part.get("text") or "" for part in parts if not part.get("thought")),
         usage=Usage(
             input=read_count(usage, "promptTokenCount"),
@@ -74,7 +64,7 @@ def _decode_reply(body: Json, headers: Mapping[str, str]) -> Reply:
 
 CHAT = Route("/models/{model}:generateContent", _encode_request, _decode_reply, has_logprobs=True)
 GEMINI = Provider(
-    create_chat_routes(CHAT),
+    wire.create_chat_routes(CHAT),
     url="https://generativelanguage.googleapis.com",
     version="/v1beta",
     key_env="GEMINI_API_KEY",
@@ -123,7 +113,7 @@ def _configure_provider(settings: BackendSettings) -> Provider:
         elif host_match or not base_url:  # a gateway may add the project itself
             raise InputError("project is required, unless GOOGLE_CLOUD_PROJECT is set")
     route = _CLAUDE if "claude" in settings.model.lower() else _GEMINI
-    routes = create_chat_routes(route._replace(path=prefix + route.path))
+    routes = wire.create_chat_routes(route._replace(path=prefix + route.path))
     return replace(VERTEX, routes=routes, url=f"https://{_get_host(region)}")
 
 
@@ -134,7 +124,7 @@ _CLAUDE = anthropic.CHAT._replace(
     fixed_fields={"anthropic_version": "vertex-2023-10-16"},  # later ones reject `temperature`
 )
 VERTEX = Provider(
-    create_chat_routes(_GEMINI),
+    wire.create_chat_routes(_GEMINI),
     version="/v1",
     host_pattern=_HOST,
     price_id="google",

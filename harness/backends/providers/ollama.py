@@ -3,15 +3,7 @@
 from collections.abc import Mapping
 
 from harness.backends.providers import wire
-from harness.backends.providers.wire import (
-    Json,
-    Provider,
-    Route,
-    build_chat_reply,
-    create_chat_routes,
-    omit_none,
-    read_count,
-)
+from harness.backends.providers.wire import Json, Provider, Route, omit_none, read_count
 from harness.backends.settings import BackendSettings
 from harness.core import Reply, Request, Usage
 
@@ -33,7 +25,7 @@ def _encode_chat_request(request: Request, settings: BackendSettings) -> Json:
 
 
 def _decode_chat_reply(body: Json, headers: Mapping[str, str]) -> Reply:
-    return build_chat_reply(
+    return wire.build_chat_reply(
         body["message"].get("content") or "",
         usage=Usage(read_count(body, "prompt_eval_count"), read_count(body, "eval_count")),
         finish_reason=body.get("done_reason"),
@@ -67,7 +59,7 @@ _EMBEDDINGS = Route(
     max_batch_size=32,
 )
 OLLAMA = Provider(
-    {**create_chat_routes(_CHAT), "embed": _EMBEDDINGS},
+    {**wire.create_chat_routes(_CHAT), "embed": _EMBEDDINGS},
     url="http://localhost:11434",
     description="Ollama's native API, which can disable prompt truncation.",
 )

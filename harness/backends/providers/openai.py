@@ -7,15 +7,7 @@ from dataclasses import replace
 from harness._utils.values import get_field
 from harness.backends.pricing import parse_cost, parse_tier
 from harness.backends.providers import rerank, wire
-from harness.backends.providers.wire import (
-    Json,
-    Provider,
-    Route,
-    build_chat_reply,
-    create_chat_routes,
-    omit_none,
-    read_count,
-)
+from harness.backends.providers.wire import Json, Provider, Route, omit_none, read_count
 from harness.backends.settings import BackendSettings
 from harness.core import Job, Reply, Request, Usage
 
@@ -48,7 +40,7 @@ def _decode_chat_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     if isinstance(content, list):
         reasoning["thinking"] = any(part.get("thinking") for part in content)
         content = "".join(part["text"] for part in content if part.get("type") == "text")
-    return build_chat_reply(
+    return wire.build_chat_reply(
         str(content or message.get("refusal") or ""),
         finish_reason="refusal" if message.get("refusal") else choice.get("finish_reason"),
         reasoning=reasoning,
@@ -98,7 +90,7 @@ def disable_caching(routes: Mapping[Job, Route], settings: BackendSettings) -> M
     if not is_supported or any(key.startswith("prompt_cache") for key in settings.extra):
         return routes
     fields = routes["grade"].fixed_fields | {"prompt_cache_options": {"mode": "explicit"}}
-    uncached_routes = create_chat_routes(routes["grade"]._replace(fixed_fields=fields))
+    uncached_routes = wire.create_chat_routes(routes["grade"]._replace(fixed_fields=fields))
     return {job: uncached_routes.get(job, route) for job, route in routes.items()}
 
 
@@ -106,7 +98,11 @@ CHAT = Route("/chat/completions", _encode_chat_request, _decode_chat_reply, has_
 EMBEDDINGS = Route(
     "/embeddings", _encode_embedding_request, _decode_embedding_reply, max_batch_size=32
 )
-ROUTES: dict[Job, Route] = {**create_chat_routes(CHAT), "embed": EMBEDDINGS, "score": rerank.ROUTE}
+ROUTES: dict[Job, Route] = {
+    **wire.create_chat_routes(CHAT),
+    "embed": EMBEDDINGS,
+    "score": rerank.ROUTE,
+}
 OPENAI = Provider(
     ROUTES,
     url="https://api.openai.com/v1",
@@ -134,7 +130,7 @@ def _encode_responses_request(request: Request, settings: BackendSettings) -> Js
 
 
 def _decode_responses_reply(body: Json, headers: Mapping[str, str]) -> Reply:
-    status, items, usage = body.get("status"), body["output"] or (), body.get("usage")
+    status, items = body.get("status"), body["output"] or ()
     if status not in (None, "completed", "incomplete"):
         raise ValueError
     parts = [
@@ -149,20 +145,25 @@ def _decode_responses_reply(body: Json, headers: Mapping[str, str]) -> Reply:
     elif status == "incomplete":
         is_filtered = get_field(body, "incomplete_details", "reason") == "content_filter"
         finish_reason = "refusal" if is_filtered else "length"
-    return build_chat_reply(
+    return wire.build_chat_reply(
         "".join(part.get("text") or part.get("refusal") or "" for part in parts),
         finish_reason=finish_reason,
         reasoning={"reasoning": any(item["type"] == "reasoning" for item in items)},
-        usage=Usage(
-            input=read_count(usage, "input_tokens"),
-            output=read_count(usage, "output_tokens"),
-            cache_read=read_count(usage, "input_tokens_details", "cached_tokens"),
-            cache_write=read_count(usage, "input_tokens_details", "cache_write_tokens"),
-            thinking=read_count(usage, "output_tokens_details", "reasoning_tokens"),
-            service_tier=parse_tier(body.get("service_tier")),
-        ),
+        usage=decode_responses_usage(body),
         model=body.get("model") or "",
         logprobs=wire.decode_logprobs(parts and parts[0].get("logprobs")),
+    )
+
+
+def decode_responses_usage(body: Json) -> Usage:
+    usage = body.get("usage")
+    return Usage(
+        input=read_count(usage, "input_tokens"),
+        output=read_count(usage, "output_tokens"),
+        cache_read=read_count(usage, "input_tokens_details", "cached_tokens"),
+        cache_write=read_count(usage, "input_tokens_details", "cache_write_tokens"),
+        thinking=read_count(usage, "output_tokens_details", "reasoning_tokens"),
+        service_tier=parse_tier(body.get("service_tier")),
     )
 
 
@@ -176,7 +177,7 @@ _RESPONSES = Route(
 )
 OPENAI_RESPONSES = replace(
     OPENAI,
-    routes={**create_chat_routes(_RESPONSES), "embed": EMBEDDINGS},
+    routes={**wire.create_chat_routes(_RESPONSES), "embed": EMBEDDINGS},
     max_tokens_field=None,
     description="OpenAI's Responses API.",
 )
@@ -220,7 +221,7 @@ _OPENROUTER_CHAT = add_reported_cost(CHAT)._replace(
     }
 )
 OPENROUTER = Provider(
-    {**create_chat_routes(_OPENROUTER_CHAT), "embed": add_reported_cost(EMBEDDINGS)},
+    {**wire.create_chat_routes(_OPENROUTER_CHAT), "embed": add_reported_cost(EMBEDDINGS)},
     url="https://openrouter.ai/api/v1",
     key_env="OPENROUTER_API_KEY",
     host="openrouter.ai",

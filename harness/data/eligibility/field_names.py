@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from harness.data.fields import LIST_INDEX, strip_metadata_prefix
+from harness.data.fields import LIST_INDEX, normalize_field_name, strip_metadata_prefix
 from harness.data.readers import as_text, normalize_name
 from harness.data.readers.columns import DOCUMENT_FIELDS, QUERY_FIELDS, quote_name
 
@@ -275,4 +275,4 @@ def is_same_key(first: str, second: str) -> bool:
 
 
 def _normalize_key(key: str) -> str:
-    return normalize_name(strip_metadata_prefix(LIST_INDEX.sub("", key)))
+    return normalize_field_name(LIST_INDEX.sub("", key))

@@ -68,7 +68,10 @@ def parse_name_list(field: str, value: Any, is_typed: bool, separator: str | Non
     if isinstance(value, str):
         text = value.strip()
         if text.startswith("["):
-            value = _parse_list_literal(field, text)
+            try:
+                value = parse_cell(text)
+            except ValueError:
+                raise ValueError(f"'{field}' is not a readable list: {text[:40]}") from None
         elif _BRACED_GUID.fullmatch(text):
             value = [text, text[1:-1]]
         elif text.startswith("{") or (text.startswith(("('", '("')) and text.endswith(")")):
@@ -119,13 +122,6 @@ def _split_distinguished_names(line: str) -> list[str]:
     """A pipe separates two distinguished names, but not the parts of `samlp|CN=HR,DC=acme`."""
     parts = _PIPE_BEFORE_CN.split(line)
     return parts if all(map(_is_distinguished_name, parts)) else [line]
-
-
-def _parse_list_literal(field: str, text: str) -> Any:
-    try:
-        return parse_cell(text)
-    except ValueError:
-        raise ValueError(f"'{field}' is not a readable list: {text[:40]}") from None
 
 
 def _parse_array_literal(field: str, text: str) -> list[str]:

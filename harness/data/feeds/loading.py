@@ -21,9 +21,9 @@ from harness.data.feeds.log import (
     check_privacy_names,
     read_log,
 )
-from harness.data.fields import flatten_fields, truncate_text
+from harness.data.fields import flatten_fields, normalize_field_name, truncate_text
 from harness.data.queries import Query, create_query
-from harness.data.readers import Columns, Table, TableSchema, normalize_name, parse_scalar
+from harness.data.readers import Columns, Table, TableSchema, parse_scalar
 from harness.data.readers.cells import read_texts
 from harness.data.readers.columns import DOCUMENT_FIELDS, ITEM_ID, QUERY_FIELDS, USER_ID
 from harness.data.readers.text import LineError
@@ -62,7 +62,7 @@ _BUNDLED_SPLIT_TIME = "2026-03-01T00:00:00Z"
 def _read_availability(corpus: Corpus, settings: DatasetSettings) -> dict[str, int]:
     """Returns the time from which each item is available. An item without one always was."""
     keys = _list_field_keys(corpus)
-    if (name := settings.columns.get("available_from")) and normalize_name(name) not in keys:
+    if (name := settings.columns.get("available_from")) and normalize_field_name(name) not in keys:
         raise InputError(
             f"{corpus.table.name}: no item has '{name}', which columns.available_from names. "
             f"{suggest_name(name, keys)}"
@@ -109,7 +109,7 @@ def _read_users(
     users: dict[str, Query] = {}
     is_allow_list = False
     for line, record in table.iter_records():
-        try:
+        with table.translate_errors(line):
             id_key = table.columns.resolve_names(record)["user_id"]
             user_id = parse_scalar("user_id", record[id_key])
             if not user_id or user_id in users:
@@ -122,8 +122,6 @@ def _read_users(
             is_allow_list |= bool(flags) and not is_private
             fields = [item for item in fields if not rules.matcher.find_fields([item], _FLAG, ())]
             query = create_query(user_id, "", fields, table, rules)
-        except ValueError as error:
-            raise table.create_error(line, str(error)) from None
         users[user_id] = replace(query, is_private=is_private)
     check_id_spellings("user_id", users, log_ids, f"{table.name} and the interactions")
     if users.keys().isdisjoint(log_ids):
@@ -254,7 +252,7 @@ def _check_items(
         sides = (log_name, item_ids), (corpus_name, corpus.access)
         raise InputError(describe_id_mismatch("document", *sides))
     name = settings.diversity_field
-    if name and normalize_name(name) not in (keys := _list_field_keys(corpus)):
+    if name and normalize_field_name(name) not in (keys := _list_field_keys(corpus)):
         raise InputError(
             f"dataset.diversity_field: no item has the field '{name}' outside its text. "
             f"{suggest_name(name, keys)}"

@@ -33,6 +33,7 @@ from harness.data.readers.text import (
     is_comment,
     iter_text_blocks,
     open_file,
+    replace_nested_surrogates,
     split_trec_line,
 )
 
@@ -181,10 +182,8 @@ def _iter_csv_rows(
     detector: MergedRowDetector,
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LINE_LIMIT))
-    separator, pending_lines = (
-        layout.separator or ",",
-        deque(enumerate(io.StringIO(block), first_line)),
-    )
+    separator = layout.separator or ","
+    pending_lines = deque(enumerate(io.StringIO(block), first_line))
 
     def iter_continuation_lines(record_lines: list[str]) -> Iterator[str]:
         """Yields the remaining lines of a quoted cell, which may continue in later blocks."""
@@ -297,7 +296,7 @@ def _split_block(
     edges += 1
     segments = _view_segments(data, edges)  # a field, a gap, a field, and so on
     line_breaks = np.flatnonzero(data == ord("\n"))
-    bounds = _find_line_bounds(edges, line_breaks, column_count)
+    bounds = np.searchsorted(edges, line_breaks, side="right")  # the edges before each line break
     starts, counts = bounds[:-1].copy(), np.diff(bounds) // 2
     line_numbers = np.arange(first_line, first_line + len(starts))
     is_data = (counts > 0) & (line_numbers >= layout.first_line)
@@ -348,20 +347,6 @@ def _parse_regular_block(
 def _view_segments(data: NDArray[np.uint8], edges: NDArray[np.int64]) -> Any:
     """Returns the texts between consecutive `edges` as an Arrow array, with no copy."""
     return pa.LargeStringArray.from_buffers(len(edges) - 1, *map(pa.py_buffer, (edges, data)))
-
-
-def _find_line_bounds(
-    edges: NDArray[np.intp], line_breaks: NDArray[np.intp], column_count: int
-) -> NDArray[np.intp]:
-    """Counts the edges before each line break. Verifying the regular case is faster than a
-    search.
-    """
-    regular_bounds = np.arange(0, len(edges) + 1, 2 * column_count)
-    if len(regular_bounds) == len(line_breaks) and regular_bounds[-1] == len(edges):
-        starts, ends = edges[:: 2 * column_count], edges[2 * column_count - 1 :: 2 * column_count]
-        if (starts > line_breaks[:-1]).all() and (ends <= line_breaks[1:]).all():
-            return regular_bounds
-    return np.searchsorted(edges, line_breaks, side="right")
 
 
 def _parse_irregular_line(line_number: int, line: str, names: tuple[str, ...]) -> list[str]:
@@ -438,6 +423,17 @@ def add_row_numbers(frame: pd.DataFrame) -> pd.DataFrame:
     if any(frame.index.names):
         frame = frame.reset_index(drop=bool(set(frame.index.names) & set(frame.columns)))
     return frame.set_axis(np.arange(1, len(frame) + 1)).rename(columns=str)
+
+
+def replace_frame_surrogates(frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.copy(deep=False)
+    for index, dtype in enumerate(frame.dtypes):
+        value_dtype = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
+        # Arrow-backed text is valid UTF-8 already.
+        if value_dtype == np.dtype(object) or getattr(value_dtype, "storage", None) == "python":
+            values = [replace_nested_surrogates(value) for value in frame.iloc[:, index].tolist()]
+            frame.isetitem(index, pd.Series(values, frame.index, dtype=object))  # type: ignore[arg-type]
+    return frame
 
 
 def iter_frame_records(frame: pd.DataFrame) -> Iterator[NumberedRecord]:

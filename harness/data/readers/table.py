@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
+from harness._utils.filesystem import hash_file
 from harness._utils.hashing import hash_texts
 from harness._utils.values import is_frame
 from harness.core import InputError
@@ -24,7 +25,6 @@ from harness.data.readers.text import (
     iter_text_blocks,
     open_file,
     read_head,
-    replace_frame_surrogates,
     replace_nested_surrogates,
 )
 
@@ -92,8 +92,8 @@ class Table:
         return InputError(f"{self.name}, {self.unit} {line}: {reason}")
 
     @contextmanager
-    def translate_errors(self) -> Iterator[None]:
-        """Converts a read error to an InputError that names the table."""
+    def translate_errors(self, line: int | None = None) -> Iterator[None]:
+        """Converts a read error to an InputError that names the table, and any `line`."""
         try:
             yield
         except LineError as error:
@@ -101,7 +101,8 @@ class Table:
         except IsADirectoryError:
             raise InputError(f"{self.name} is a directory, expected a file") from None
         except (OSError, ValueError, EOFError, zlib.error, BadZipFile) as error:
-            raise InputError(f"{self.name}: {getattr(error, 'strerror', None) or error}") from None
+            location = self.name if line is None else f"{self.name}, {self.unit} {line}"
+            raise InputError(f"{location}: {getattr(error, 'strerror', None) or error}") from None
 
     def iter_records(self) -> Iterator[json.NumberedRecord]:
         """Yields each line number and record, under the user's keys, without loading the file."""
@@ -146,8 +147,6 @@ class Table:
                 raise ValueError(f"there are no {self.columns.schema.name} in it")
 
     def compute_hash(self) -> str:
-        from harness._utils.filesystem import hash_file
-
         if not isinstance(self.source, Path):
             return hash_texts(repr(record) for _, record in self.iter_records())
         with self.translate_errors():
@@ -157,7 +156,7 @@ class Table:
         if self._subtable_records is not None:
             yield self._subtable_records
         elif is_frame(self.source):
-            from harness.data.readers.frames import add_row_numbers
+            from harness.data.readers.frames import add_row_numbers, replace_frame_surrogates
 
             yield replace_frame_surrogates(add_row_numbers(self.source))
         elif isinstance(self.source, Path):

@@ -9,14 +9,11 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from harness._utils.formatting import replace_surrogates
 from harness._utils.values import is_array
 from harness.data.readers.columns import Columns, TableSchema, quote_name
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 LINE_LIMIT = 32_000_000  # characters
 _BLOCK_SIZE = 2_000_000
@@ -170,20 +167,6 @@ def replace_nested_surrogates(value: Any, ancestor_ids: tuple[int, ...] = ()) ->
     if hasattr(value, "_make"):  # a named tuple, whose repr is part of an ir_datasets corpus hash
         return value._make(items)
     return type(value)(items) if type(value) in (tuple, set, frozenset) else items
-
-
-def replace_frame_surrogates(frame: pd.DataFrame) -> pd.DataFrame:
-    import numpy as np
-    import pandas as pd
-
-    frame = frame.copy(deep=False)
-    for index, dtype in enumerate(frame.dtypes):
-        value_dtype = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
-        # Arrow-backed text is valid UTF-8 already.
-        if value_dtype == np.dtype(object) or getattr(value_dtype, "storage", None) == "python":
-            values = [replace_nested_surrogates(value) for value in frame.iloc[:, index].tolist()]
-            frame.isetitem(index, pd.Series(values, frame.index, dtype=object))  # type: ignore[arg-type]
-    return frame
 
 
 class FileHead(NamedTuple):

@@ -6,12 +6,11 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, override
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from harness._utils.imports import import_optional
+from harness.statistics.descriptive import Floats
 
-type Floats = NDArray[np.float64]
 type DcnVersion = Literal[1, 2]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, JsonValue, ValidationError
 
-from harness._utils.concurrency import measure_call, run_in_thread
+from harness._utils.concurrency import run_in_thread
 from harness._utils.formatting import normalize_query
 from harness._utils.hashing import create_rng
 from harness._utils.settings import Names
@@ -22,21 +22,23 @@ from harness.backends.call import CallContext
 from harness.clicks.logs import FEATURE_PREFIX
 from harness.clicks.storage import LABELS_FILE, find_label_directories, read_column
 from harness.core import InputError
-from harness.data.readers import normalize_name
+from harness.data.fields import normalize_field_name
 from harness.data.readers.cells import read_numbers
 from harness.data.readers.text import LineError
 from harness.data.settings import Timestamp
 from harness.data.timestamps import format_timestamp, parse_timestamp
-from harness.rankers.learned.models import Floats, LinearModel, SavedModel, TrainedModel
+from harness.rankers.learned.models import LinearModel, SavedModel, TrainedModel
 from harness.rankers.protocols import (
     IncompleteError,
     Ranker,
     RankerMetadata,
     RankingInput,
+    ScoreRanker,
     UpstreamRankings,
 )
-from harness.rankers.ranking import Ranking, rank_by_score_stable
+from harness.rankers.ranking import Ranking
 from harness.rankers.settings import BuildContext, SystemSettings
+from harness.statistics.descriptive import Floats
 
 _BEHAVIOR_NAME = re.compile(
     r"click|popular|purchase|conversion|pageview|(?<![a-z])(ctr|views?|visits?|sales)(?![a-z])"
@@ -225,7 +227,9 @@ class FeatureExtractor:
 
     def _read_field(self, name: str) -> dict[str, float]:
         corpus = self._dataset.corpus
-        documents = [d for d, fields in corpus.fields.items() if normalize_name(name) in fields]
+        documents = [
+            d for d, fields in corpus.fields.items() if normalize_field_name(name) in fields
+        ]
         if not documents:
             known = sorted({key for fields in corpus.fields.values() for key in fields})
             raise InputError(f"no document has the field '{name}'. {suggest_name(name, known)}")
@@ -286,9 +290,7 @@ def _standardize_scores(ranking: Ranking, ids: list[str]) -> Floats:
     return np.asarray((values - values.mean()) / values.std())
 
 
-class LearnedRanker(Ranker):
-    reads_text = False
-    is_free = True
+class LearnedRanker(ScoreRanker):
     requires_all_queries = True
 
     def __init__(self, settings: LearnedSettings, context: BuildContext) -> None:
@@ -320,11 +322,6 @@ class LearnedRanker(Ranker):
         self._upstream = upstream
         await run_in_thread(self._train_folds, inputs)
 
-    @override
-    async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
-        scores, latency_ms = measure_call(self._score_documents, ranking_input)
-        return rank_by_score_stable(ranking_input.ids, scores, latency_ms)
-
     def _check_finished(self, upstream: UpstreamRankings) -> None:
         for name in self._settings.dependencies:
             # A model trained on part of its input would change once the run is resumed.
@@ -342,7 +339,8 @@ class LearnedRanker(Ranker):
         folds = {text: index % self._settings.folds for index, text in enumerate(shuffled_texts)}
         return {query_id: folds[text] for query_id, text in texts.items()}
 
-    def _score_documents(self, ranking_input: RankingInput) -> list[float]:
+    @override
+    def score_documents(self, ranking_input: RankingInput) -> list[float]:
         model = self._models[self._fold_by_query[ranking_input.query_id]]
         features = self._features.extract_features(ranking_input, self._upstream)
         return list(map(float, model.score_features(features)))
@@ -403,10 +401,7 @@ class TrainingSetRanker(LearnedRanker):
         self._save_model(self._models[0], upstream)
 
 
-class SavedModelRanker(Ranker):
-    reads_text = False
-    is_free = True
-
+class SavedModelRanker(ScoreRanker):
     def __init__(self, settings: LearnedSettings, saved_model: object) -> None:
         """`saved_model` is a stored `SavedModel`, or None if the result has none."""
         try:
@@ -423,11 +418,7 @@ class SavedModelRanker(Ranker):
         model.score_features(np.zeros((1, len(model.importance))))
 
     @override
-    async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
-        scores, latency_ms = measure_call(self._score_documents, ranking_input)
-        return rank_by_score_stable(ranking_input.ids, scores, latency_ms)
-
-    def _score_documents(self, ranking_input: RankingInput) -> list[float]:
+    def score_documents(self, ranking_input: RankingInput) -> list[float]:
         settings, ids = self._settings, ranking_input.ids
         columns = [
             _standardize_scores(self._get_feature_ranking(name, ranking_input), ids)
@@ -462,13 +453,13 @@ class SavedModelRanker(Ranker):
 
 
 def _has_field(ranking_input: RankingInput, name: str) -> bool:
-    key = normalize_name(name)
+    key = normalize_field_name(name)
     return any(key in fields for fields in ranking_input.fields.values())
 
 
 def _read_field(ranking_input: RankingInput, name: str, ids: Sequence[str]) -> Floats:
     if not _has_field(ranking_input, name):  # treating it as missing would hide a caller's bug
         raise InputError(f"no snippet has the feature '{name}'. Pass it in each record, or None")
-    key = normalize_name(name)
+    key = normalize_field_name(name)
     cells = [ranking_input.fields.get(document, {}).get(key) for document in ids]
     return _parse_field_values(name, cells, ids, "snippets")

@@ -14,7 +14,6 @@ from harness._utils.imports import check_installed, import_optional
 from harness.rankers.learned.models import (
     DcnModel,
     DcnVersion,
-    Floats,
     LinearModel,
     TrainedModel,
     TreeModel,
@@ -25,6 +24,7 @@ from harness.rankers.learned.models import (
 from harness.rankers.learned.ranker import Examples, LearnedSettings
 from harness.rankers.protocols import Ranker
 from harness.rankers.settings import BuildContext
+from harness.statistics.descriptive import Floats
 
 _CROSS_LAYER_COUNT = 2  # gives products of up to three features
 _HIDDEN_UNIT_COUNT = 16

@@ -80,9 +80,9 @@ class Prompt:
                 name, (bundled_paths.get(name) or directory / name).read_text(encoding="utf-8-sig")
             )
         except FileNotFoundError:
-            raise InputError(
-                f"there is no prompt {directory / name}. {suggest_name(name, bundled_paths)}"
-            ) from None
+            feed_names = [stem for stem in bundled_paths if stem.startswith("history")]
+            suggestion = suggest_name(name, bundled_paths, feed_names)
+            raise InputError(f"there is no prompt {directory / name}. {suggestion}") from None
         except (OSError, ValueError) as error:
             raise InputError(f"prompt {name}: {error}") from None
 

@@ -301,18 +301,11 @@ def _select_candidate(
     if len(candidates) < 2:
         return candidates[0] if candidates else None
     best = max(candidates, key=get_priority)
-    top_priority, others = (
-        get_priority(best),
-        [other for other in candidates if other.ids != best.ids],
-    )
-    if any(get_priority(other) == top_priority for other in others):
-        return None
+    others = [other for other in candidates if other.ids != best.ids]
+    is_tied = get_priority(best) in map(get_priority, others)
     later = (other for other in others if other.offset > best.offset and not is_json)
-    return (
-        None
-        if any(not find_permutation_error(other.ids, valid_ids, top_n) for other in later)
-        else best
-    )
+    is_revised = any(not find_permutation_error(other.ids, valid_ids, top_n) for other in later)
+    return None if is_tied or is_revised else best
 
 
 DEFAULT_LABELS = ("no", "yes")

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness._utils.filesystem import hash_file
+from harness._utils.filesystem import create_private_directory, hash_file
 from harness._utils.hashing import hash_values
 from harness._utils.imports import import_optional
-from harness.backends.store import create_private_directory
 from harness.data.corpus import Corpus
 from harness.data.eligibility.rules import Access
 from harness.data.queries import Query

@@ -111,7 +111,8 @@ def describe_callable(function: object) -> object:
 class OpenSearchEngine:
     def __init__(
         self,
-        search_url: str,
+        url: str,
+        index: str,
         body: Mapping[str, Any],
         column_mapping: Mapping[str, str],
         *,
@@ -119,7 +120,8 @@ class OpenSearchEngine:
         key_scheme: str,
         timeout_s: float,
     ) -> None:
-        self._url, self._body, self._timeout_s = httpx.URL(search_url), body, timeout_s
+        self._url = httpx.URL(f"{url.rstrip('/')}/{quote(index, safe=',*:')}/_search")
+        self._body, self._timeout_s = body, timeout_s
         self._api_key_env, self._key_scheme = api_key_env, key_scheme
         self._client: httpx.AsyncClient | None = None
         self.column_mapping = dict(column_mapping)
@@ -196,10 +198,6 @@ class OpenSearchEngine:
         if status == 400:
             return SearchRefusedError(f"the engine refuses the search ({detail}). Check body")
         return SearchRefusedError(f"the index was not found ({detail}). Check url and index")
-
-
-def build_search_url(url: str, index: str) -> str:
-    return f"{url.rstrip('/')}/{quote(index, safe=',*:')}/_search"
 
 
 def substitute_query(value: Any, query_text: str) -> Any:

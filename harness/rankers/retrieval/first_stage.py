@@ -14,9 +14,10 @@ from harness.backends.call import CallContext
 from harness.data.queries import Query
 from harness.data.readers import Source
 from harness.rankers.bm25 import Bm25Options, Bm25Retriever
+from harness.rankers.calls import merge_rankings
 from harness.rankers.encoder import EncoderOptions, create_encoder
 from harness.rankers.protocols import RankerMetadata, Retriever
-from harness.rankers.ranking import Ranking, rank_by_score, sum_known
+from harness.rankers.ranking import Ranking, rank_by_score
 from harness.rankers.retrieval.popularity import PopularityScorer
 from harness.rankers.retrieval.run_file import RunFileRetriever, ShadowLogRetriever
 from harness.rankers.settings import BuildContext, CandidatesSettings
@@ -52,11 +53,7 @@ def _fuse_rankings(rankings: Sequence[Ranking], depth: int) -> Ranking:
     for ranking in rankings:
         for rank, document in enumerate(ranking.order, 1):
             scores[document] += 1 / (_FUSION_K + rank)
-    latency_ms = sum_known([ranking.latency_ms for ranking in rankings])
-    fused = rank_by_score(list(scores), list(scores.values()), latency_ms, depth)
-    fused.cost_usd = sum_known([ranking.cost_usd for ranking in rankings])
-    fused.calls = [call for ranking in rankings for call in ranking.calls]
-    return fused
+    return merge_rankings(rank_by_score(list(scores), scores.values(), 0, depth), rankings)
 
 
 class FirstStageSettings(CandidatesSettings, Bm25Options, EncoderOptions):

@@ -12,8 +12,8 @@ from harness.backends.call import CallContext
 from harness.data.dataset import Dataset
 from harness.data.queries import Query
 from harness.data.timestamps import SECONDS_PER_DAY
-from harness.rankers.protocols import Ranker, RankerMetadata, RankingInput, Retriever
-from harness.rankers.ranking import Ranking, rank_by_score, rank_by_score_stable
+from harness.rankers.protocols import Ranker, RankerMetadata, RankingInput, Retriever, ScoreRanker
+from harness.rankers.ranking import Ranking, rank_by_score
 from harness.rankers.settings import BuildContext, ScopedSettings
 
 
@@ -42,10 +42,7 @@ class ItemScorer(Retriever, ABC):
         return Ranking(ranking.order, latency_ms=latency_ms, scores=ranking.scores)
 
 
-class ItemScoreRanker(Ranker):
-    reads_text = False
-    is_free = True
-
+class ItemScoreRanker(ScoreRanker):
     def __init__(self, scorer: ItemScorer) -> None:
         self._scorer = scorer
 
@@ -64,10 +61,8 @@ class ItemScoreRanker(Ranker):
         return ranking
 
     @override
-    async def order_snippets(self, ranking_input: RankingInput) -> Ranking:
-        ids = ranking_input.ids
-        scores, latency_ms = measure_call(self._scorer.score_items, ranking_input.query_id, ids)
-        return rank_by_score_stable(ids, scores, latency_ms)
+    def score_documents(self, ranking_input: RankingInput) -> list[float]:
+        return self._scorer.score_items(ranking_input.query_id, ranking_input.ids)
 
 
 class ItemScoreSettings(ScopedSettings):

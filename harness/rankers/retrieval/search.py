@@ -15,7 +15,6 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from harness._utils.formatting import format_count
 from harness._utils.hashing import hash_values
-from harness._utils.imports import load_object
 from harness._utils.settings import CallableReference, Location
 from harness.backends.call import CallContext
 from harness.backends.errors import resembles_key
@@ -36,7 +35,13 @@ from harness.rankers.retrieval.engines import (
     SearchRefusedError,
     describe_callable,
 )
-from harness.rankers.settings import BuildContext, CandidatesSettings, NodeSettings, SystemSettings
+from harness.rankers.settings import (
+    BuildContext,
+    CandidatesSettings,
+    NodeSettings,
+    SystemSettings,
+    load_function,
+)
 
 _SIZE_FACTORS = (1, 4, 16)  # of `depth`, while ineligible hits leave too few
 _MAX_SIZE = 10_000  # the default index.max_result_window
@@ -322,17 +327,14 @@ class SearchOptions(NodeSettings):
     def build_engine(
         self, settings: DatasetSettings, base_directory: Path, session: Session | None = None
     ) -> SearchEngine:
-        function = self.function
-        if function is not None:
-            if isinstance(function, str):
-                function = load_object(function, base_directory)
-            if not callable(function):
-                raise InputError(f"'{self.function}' is not a function")
+        if self.function is not None:
+            function = load_function(self.function, base_directory)
             return FunctionEngine(function, settings.columns, self.timeout_s, session)
         assert self.url and self.index and self.body
         engines.check_source_filter(self.body.get("_source", True), settings.build_rules().matcher)
         return engines.OpenSearchEngine(
-            engines.build_search_url(self.url, self.index),
+            self.url,
+            self.index,
             self.body,
             settings.columns,
             api_key_env=self.api_key_env,

@@ -16,7 +16,6 @@ from harness.testing.wire.requests import (
 )
 
 _CALL_ID = "call_mock"
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "refusal": "content_filtered"}
 _ERROR_NAMES = {
     400: "Validation",
     403: "AccessDenied",
@@ -32,12 +31,12 @@ def get_error_name(status: int) -> str:
     return _ERROR_NAMES.get(status, "InternalServer" if status >= 500 else "Client") + "Exception"
 
 
-def encode_converse(call: Call, reply: Reply, usage: Usage) -> dict[str, Any]:
+def _encode_converse(call: Call, reply: Reply, usage: Usage) -> dict[str, Any]:
     tier = {"standard": "default"}.get(usage.service_tier, usage.service_tier)
     written_tokens = {"5m": usage.cache_write - usage.cache_write_1h, "1h": usage.cache_write_1h}
     return {
         "output": {"message": {"role": "assistant", "content": [{"text": reply.text}]}},
-        "stopReason": _STOP_REASONS.get(reply.finish, "other"),
+        "stopReason": _select_finish_reason(reply, "end_turn", "max_tokens", "content_filtered"),
         "usage": {
             "inputTokens": usage.input - usage.cache_read - usage.cache_write,
             "outputTokens": usage.output,
@@ -52,7 +51,7 @@ def encode_converse(call: Call, reply: Reply, usage: Usage) -> dict[str, Any]:
     } | ({"serviceTier": {"type": tier}} if tier else {})
 
 
-def encode_logprobs(call: Call, reply: Reply) -> list[dict[str, Any]]:
+def _encode_logprobs(call: Call, reply: Reply) -> list[dict[str, Any]]:
     """Returns the logprobs in the format of OpenAI and Ollama, if the call requested any."""
     entries = [
         {"token": token, "logprob": logprob, "bytes": list(token.encode())}
@@ -62,7 +61,7 @@ def encode_logprobs(call: Call, reply: Reply) -> list[dict[str, Any]]:
     return [entry | {"top_logprobs": entries[:limit]} for entry in entries[:1]]
 
 
-def encode_gemini_logprobs(call: Call, reply: Reply) -> dict[str, Any]:
+def _encode_gemini_logprobs(call: Call, reply: Reply) -> dict[str, Any]:
     """Returns the logprob fields of a Gemini candidate."""
     entries = [
         {"token": token, "logProbability": logprob}
@@ -89,7 +88,7 @@ def _encode_openai(call: Call, reply: Reply, usage: Usage) -> Json:
     finish = _select_finish_reason(
         reply, "stop", "length", "stop" if reply.text else "content_filter"
     )
-    positions = encode_logprobs(call, reply)
+    positions = _encode_logprobs(call, reply)
     logprobs = {"content": positions, "refusal": None} if positions else None
     return {
         "id": "chatcmpl-mock",
@@ -117,7 +116,7 @@ def _encode_openai(call: Call, reply: Reply, usage: Usage) -> Json:
 
 def _encode_responses(call: Call, reply: Reply, usage: Usage) -> Json:
     part: Json = {"type": "output_text", "text": reply.text, "annotations": []}
-    part["logprobs"] = encode_logprobs(call, reply)
+    part["logprobs"] = _encode_logprobs(call, reply)
     if reply.finish == "refusal":
         part = {"type": "refusal", "refusal": reply.text}
     is_incomplete = reply.finish in ("length", "other")
@@ -180,7 +179,7 @@ def _encode_gemini(call: Call, reply: Reply, usage: Usage) -> Json:
     finish = _select_finish_reason(reply, "STOP", "MAX_TOKENS", "SAFETY").upper()
     candidate = {"index": 0, "content": content, "finishReason": finish}
     return {
-        "candidates": [candidate | encode_gemini_logprobs(call, reply)],
+        "candidates": [candidate | _encode_gemini_logprobs(call, reply)],
         "modelVersion": reply.model,
         "usageMetadata": {
             "promptTokenCount": usage.input,
@@ -200,7 +199,7 @@ def _encode_ollama(call: Call, reply: Reply, usage: Usage) -> Json:
         "done_reason": _select_finish_reason(reply, "stop", "length", "stop"),
         "prompt_eval_count": usage.input,
         "eval_count": usage.output,
-        "logprobs": encode_logprobs(call, reply) or None,
+        "logprobs": _encode_logprobs(call, reply) or None,
     }
 
 
@@ -283,7 +282,7 @@ BODY_ENCODERS: dict[str, Callable[[Call, Reply, Usage], Any]] = {
     "anthropic": _encode_anthropic,
     "gemini": _encode_gemini,
     "ollama": _encode_ollama,
-    "bedrock": encode_converse,
+    "bedrock": _encode_converse,
     "bedrock-rerank": lambda call, reply, usage: {
         "results": _encode_scores(call, reply, "relevanceScore")
     },
