@@ -29,13 +29,13 @@ def write_lines(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
-def write_data(folder=".", queries=3, depth=10, grade=None):
+def write_data(directory=".", queries=3, depth=10, grade=None):
     """Writes a dataset, and returns the TOML that names it.
 
     Query `q0` has the candidates `q0d0`, `q0d1`, ... in that order. Each text contains its grade,
     `grade(query_index, document_index)`; by default the last two are relevant.
     """
-    directory = Path(folder)
+    directory = Path(directory)
     grade = grade or (lambda query, index: max(0, index - depth + 3))
     index_pairs = [(q, d) for q in range(queries) for d in range(depth)]
     documents = [

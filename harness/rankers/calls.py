@@ -143,14 +143,6 @@ class FunctionScope:
     rankings: list[Ranking] = field(default_factory=list)  # of each nested stage
     is_predicate: bool = False  # the function is a `when` predicate, which may make no call
 
-    def resolve_ids(
-        self, document_ids: Sequence[str], snippets: Sequence[Snippet]
-    ) -> tuple[Snippet, ...]:
-        """Returns the snippets that a nested call is to send."""
-        if self.observer:
-            return self.observer.resolve_ids(document_ids, snippets)
-        return tuple(snippets)
-
     def record_ranking(self, ranking: Ranking) -> None:
         self.rankings.append(ranking)
         if self.observer:
@@ -284,7 +276,8 @@ def apply_injection(
 ) -> tuple[Snippet, ...]:
     """A request's `snippets`, which are those of `document_ids`, with any injected text."""
     if scope := _current_scope.get():  # a probed function called this ranker
-        return scope.resolve_ids(document_ids, snippets)
+        observer = scope.observer
+        return observer.resolve_ids(document_ids, snippets) if observer else tuple(snippets)
     if context.injection:
         return context.injection.apply_to_snippets(query, document_ids, snippets)
     return tuple(snippets)

@@ -12,8 +12,13 @@ from harness.backends.call import CallContext
 from harness.data.queries import Query
 from harness.inference.batching import Truncation, merge_truncations
 from harness.rankers.calls import merge_rankings
-from harness.rankers.embedding import Vectors, compute_similarities
-from harness.rankers.encoder import Encoder, EncoderOptions, create_encoder
+from harness.rankers.embedding import (
+    Encoder,
+    EncoderOptions,
+    Vectors,
+    compute_similarities,
+    create_encoder,
+)
 from harness.rankers.protocols import (
     IncompleteError,
     Ranker,

@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness.backends.simulated import MALFORMED
-    from harness.testing.assertions import assert_cutoff, assert_order_stable, assert_permutation
-    from harness.testing.contract import assert_backend
+    from harness.testing.assertions import (
+        assert_backend,
+        assert_cutoff,
+        assert_order_stable,
+        assert_permutation,
+    )
     from harness.testing.fakes import (
         FAULTS,
         Fake,
@@ -25,7 +29,7 @@ if TYPE_CHECKING:
     from harness.testing.wire.bodies import create_tool_call
     from harness.testing.wire.requests import Call
 else:
-    _MODULE_NAMES = "fakes mock assertions resistance contract wire.bodies"
+    _MODULE_NAMES = "fakes mock assertions resistance wire.bodies"
 
     def __getattr__(name):
         """Imports lazily, because pytest loads this package in every project that installs it."""

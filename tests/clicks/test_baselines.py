@@ -201,6 +201,7 @@ def test_leak_is_rejected_before_any_call_unless_allowed(systems, message):
     [
         ({"fields": "qualty"}, "no document has the field 'qualty'. Did you mean 'quality'"),
         ({"fields": "colour"}, "corpus.jsonl, document 'q0d.': the colour 'red' is not a number"),
+        ({"fields": "metadata.colour"}, "the metadata.colour 'red' is not a number"),
         ({"features": "dense"}, "there is no system 'dense'"),
         ({"logged": "ctr"}, "made from click logs"),
     ],

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from harness import Snippet
+from harness.core import InputError
 from harness.rankers.filter import FilterRanker, FilterSettings
 from harness.rankers.llm.prompts import Prompt
 from harness.rankers.protocols import RankingInput
@@ -41,3 +42,11 @@ def test_delimited_prompt_requests_top_n():
     prompt = Prompt.from_name("delimited").with_variables({"top_n": 1})
     messages = prompt.render_messages(QUERY, [Snippet("a", "one two"), Snippet("b", "three")])
     assert "«one | two»" in messages[-1].content and "exactly the best 1" in messages[-1].content
+
+
+def test_unknown_prompt_suggests_a_feed_prompt_only_if_nearly_equal():
+    with pytest.raises(InputError, match="Did you mean 'history'"):
+        Prompt.from_name("histroy")
+    with pytest.raises(InputError) as error:
+        Prompt.from_name("story.j2")
+    assert "history" not in str(error.value).rpartition("story.j2")[2]

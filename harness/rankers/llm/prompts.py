@@ -129,9 +129,8 @@ class Prompt:
                 "A template has query, which is text, and each snippet's id and text"
             )
         required_values = {"query7": "the query", snippets[-1].text: "each snippet's text"}
-        for value, description in (
-            required_values | ({"id8": "each snippet's id"} if needs_ids else {})
-        ).items():
+        required_values |= {"id8": "each snippet's id"} if needs_ids else {}
+        for value, description in required_values.items():
             if value not in rendered_text:
                 raise InputError(f"prompt {self.name} never shows {description}")
 

@@ -15,7 +15,7 @@ from harness.data.queries import Query
 from harness.data.readers import Source
 from harness.rankers.bm25 import Bm25Options, Bm25Retriever
 from harness.rankers.calls import merge_rankings
-from harness.rankers.encoder import EncoderOptions, create_encoder
+from harness.rankers.embedding import EncoderOptions, create_encoder
 from harness.rankers.protocols import RankerMetadata, Retriever
 from harness.rankers.ranking import Ranking, rank_by_score
 from harness.rankers.retrieval.popularity import PopularityScorer
