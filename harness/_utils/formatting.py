@@ -46,6 +46,11 @@ def format_usd(value: float | None) -> str:
     return f"${value:.4f}" if 0 < value < 0.1 else f"${value:,.2f}" if value else "$0"
 
 
+def format_cost(value: float | None) -> str:
+    """Like `format_usd`, for use after "at" in a sentence."""
+    return "an unknown cost" if value is None else format_usd(value)
+
+
 def format_duration(ms: float | None) -> str:
     if ms is None:
         return UNKNOWN
@@ -64,8 +69,10 @@ def format_ratio(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,g} times"
 
 
-def format_count(count: int, singular: str, plural: str = "") -> str:
-    return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
+def format_count(count: int, noun: str) -> str:
+    """`noun` is singular, and has a regular plural, as "call" and "query" do."""
+    plural = re.sub("(?<![aeou])y$", "ie", noun) + "s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def format_names(names: Sequence[str], max_count: int = 3) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import Annotated, get_args
 
-from harness.analysis.fields import Direction, GainCount, Loss, LossCount, Size, SummaryModel
+from harness.analysis.fields import Direction, Flag, GainCount, Loss, LossCount, Size, SummaryModel
 from harness.analysis.records import QueryRecord, select_run_records
 from harness.rankers.ranking import FALLBACK_OUTCOMES, CallRecord, Outcome, sum_known
 from harness.statistics.descriptive import compute_mean, compute_percentiles
@@ -137,6 +137,44 @@ class CallSummary(SummaryModel):
     """Which positions of a window are ranked first."""
 
 
+class AuxiliaryCalls(SummaryModel):
+    """The calls of a model that is no system: the judge, or the writer of the queries."""
+
+    models: list[str]
+    """The model versions that served the calls."""
+    simulated: Flag
+    """Whether the backend is simulated."""
+    calls: LossCount
+    """The number of calls. The judge makes one for each pair, or for each of its passages. Query
+    generation makes one for each sampled document."""
+    failed_calls: LossCount
+    """Calls that gave no grade, and left their pair unjudged, or that gave no query."""
+    reasons: dict[str, LossCount]
+    """The failed calls, by reason."""
+    input_tokens: LossCount
+    """The input tokens of all the calls."""
+    output_tokens: LossCount
+    """The output tokens of all the calls."""
+    cost_usd: Loss
+    """The cost of the calls, which is in no system's cost."""
+    error: str | None
+    """Why the calls are unfinished."""
+
+
+def summarize_auxiliary_calls(calls: Sequence[CallRecord], *, is_simulated: bool) -> AuxiliaryCalls:
+    return AuxiliaryCalls(
+        models=sorted({call.model for call in calls} - {""}),
+        simulated=is_simulated,
+        calls=len(calls),
+        failed_calls=sum(call.outcome in FALLBACK_OUTCOMES for call in calls),
+        reasons=_count_failure_reasons(calls),
+        input_tokens=sum(call.usage.input for call in calls),
+        output_tokens=sum(call.usage.output for call in calls),
+        cost_usd=sum_known([call.cost_usd for call in calls]),
+        error=next((call.reason for call in calls if call.outcome == "error"), None),
+    )
+
+
 def summarize_calls(records: Sequence[QueryRecord], stages: Sequence[str]) -> CallSummary:
     """Summarizes the calls of one system.
 
@@ -160,7 +198,7 @@ def summarize_calls(records: Sequence[QueryRecord], stages: Sequence[str]) -> Ca
         calls=len(calls),
         rounds=compute_mean(entry.ranking.rounds for entry in finished),
         outcomes=OutcomeCounts(**{outcome: outcomes[outcome] for outcome in get_args(Outcome)}),
-        reasons=count_failure_reasons(calls),
+        reasons=_count_failure_reasons(calls),
         fallback_rate=max(_compute_rate(records, stage, FALLBACK_OUTCOMES) for stage in stages),
         repair_rate=max(_compute_rate(records, stage, ("repaired",)) for stage in stages),
         fallback_query_rate=compute_mean(record.has_fallback(stages) for record in records),
@@ -184,7 +222,7 @@ def summarize_calls(records: Sequence[QueryRecord], stages: Sequence[str]) -> Ca
     )
 
 
-def count_failure_reasons(calls: Sequence[CallRecord]) -> dict[str, int]:
+def _count_failure_reasons(calls: Sequence[CallRecord]) -> dict[str, int]:
     """The most frequent reasons for which calls were not valid, in descending order."""
     reasons = Counter(f"{c.outcome}: {c.reason}".strip(": ") for c in calls if c.outcome != "valid")
     return dict(reasons.most_common(_MAX_REASONS))

@@ -109,21 +109,21 @@ def summarize_earlier_run(summary: Summary, run: Run, previous: PreviousRun) -> 
     )
 
 
-def compare_systems(
-    summary: Summary, run: Run, previous: PreviousRun
-) -> dict[str, EarlierComparison]:
-    """Compares each system with its rankings in `previous`, rescored by this run's headline."""
+def add_earlier_comparisons(summary: Summary, run: Run, previous: PreviousRun) -> None:
+    """Sets each system's `versus_earlier`. `previous` is rescored by this run's headline metric."""
+    for system in summary.systems.values():
+        system.versus_earlier = None
     if not _can_compare(summary, previous):
-        return {}
+        return
     previous_systems, tests = previous.typed_summary.systems, {}
     for name, samples in _iter_samples(summary, run, previous):
         values, reference = (_score_sample(name, run, sample) for sample in samples)
         difference = Difference(np.subtract(values, reference))
         tests[name] = difference.run_test(run.test, run.seed, run.get_alpha_share(len(values)))
-    return {
-        name: EarlierComparison(**asdict(paired), earlier_models=previous_systems[name].models)
-        for name, paired in apply_holm_correction(tests).items()
-    }
+    for name, paired in apply_holm_correction(tests).items():
+        summary.systems[name].versus_earlier = EarlierComparison(
+            **asdict(paired), earlier_models=previous_systems[name].models
+        )
 
 
 type _Samples = tuple[list[QueryRecord], list[QueryRecord]]  # of this run, and of the earlier one

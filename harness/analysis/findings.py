@@ -14,7 +14,6 @@ from harness.analysis.diagnosis import (
     Finding,
     Slicing,
 )
-from harness.analysis.notes import describe_labels
 from harness.analysis.records import Run, get_metric_values
 from harness.analysis.summary import Summary
 from harness.statistics.descriptive import ALPHA, Floats
@@ -45,7 +44,7 @@ def list_findings(
     if run.baseline in names:
         for name in (name for name in names if name != run.baseline):
             tests += _iter_slice_tests(name, summary, run, slicings)
-    suffix = "".join(f" ({extent})" for extent in describe_labels(summary).values())
+    suffix = "".join(f" ({extent})" for extent in summary.labels.provenance.values())
     findings: dict[tuple[str, str | None], Finding] = {}
     pairs = zip(adjust_p_values([test.p for test in tests]), tests, strict=True)
     for adjusted_p, test in sorted(pairs, key=lambda pair: pair[1].p):

@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 
 from harness._utils.formatting import format_count, format_percent
 from harness._utils.hashing import shuffle_by_id
-from harness.analysis.calls import count_failure_reasons
+from harness.analysis.calls import AuxiliaryCalls, summarize_auxiliary_calls
 from harness.analysis.fields import (
     Direction,
     Flag,
     Gain,
-    Loss,
     LossCount,
     Neutral,
     Size,
@@ -19,8 +18,8 @@ from harness.analysis.fields import (
 )
 from harness.analysis.records import JudgeMetadata, QueryRecord, Run
 from harness.data.qrels import Qrels, collapse_grades
+from harness.data.queries import MODEL_WRITTEN
 from harness.labeling.audit import MIN_AUDITED_QUERIES
-from harness.rankers.ranking import FALLBACK_OUTCOMES, sum_known
 from harness.statistics.descriptive import compute_kappa, compute_mean
 
 LabelOrigin = Literal["human", "clicks", "model", "mixed", "audited", "none"]
@@ -28,9 +27,7 @@ MAX_UNGRADED_SHARE, MAX_GRADE_SHARE = 0.2, 0.98
 _MAX_MISSING_SHARE = 0.1  # of one system's pooled documents
 
 
-class JudgeSummary(SummaryModel):
-    models: list[str]
-    """The model versions that served the calls."""
+class JudgeSummary(AuxiliaryCalls):
     prompt: str
     """The name of the rubric."""
     prompt_sha256: str
@@ -39,28 +36,12 @@ class JudgeSummary(SummaryModel):
     """The number of each system's top documents that were graded."""
     scale: list[Annotated[float, Direction.NEUTRAL]]
     """The values of grades 0 to 3."""
-    simulated: Flag
-    """Whether the judge's backend is simulated."""
     is_deciding: Flag = True
     """Whether the judge's grades decide. Otherwise the grades of `qrels` decide."""
     shared_with: list[str]
     """The systems that call the same model, or one of its family."""
-    calls: LossCount
-    """The number of calls, one for each pair, or for each of its passages."""
-    failed_calls: LossCount
-    """Calls that gave no grade, and left their pair unjudged."""
-    reasons: dict[str, LossCount]
-    """The failed calls, by reason."""
     withheld: LossCount
     """Pairs that were not sent, because of `allow_external: false`."""
-    input_tokens: LossCount
-    """The input tokens of all the judge's calls."""
-    output_tokens: LossCount
-    """The output tokens of all the judge's calls."""
-    cost_usd: Loss
-    """The cost of the judge's calls, which is in no system's cost."""
-    error: str | None
-    """Why the judge's calls are unfinished."""
 
 
 class AuditSummary(SummaryModel):
@@ -148,6 +129,14 @@ class LabelSummary(SummaryModel):
         is_audited = self.source == "audited" and not (self.audit and self.audit.outdated)
         return self.has_model_labels and not is_audited
 
+    @property
+    def provenance(self) -> dict[str, str]:
+        """The extra columns or keys by which a table or a file shows that it rests on model labels
+        or model-written queries."""
+        extent = "partly model-labelled" if self.existing_pairs else "model-labelled"
+        columns = {"labels": extent} if self.has_model_labels else {}
+        return columns | ({"query_source": MODEL_WRITTEN} if self.model_written_queries else {})
+
 
 def summarize_labels(run: Run) -> LabelSummary:
     source: LabelOrigin = "clicks" if run.clicks else "human"
@@ -177,32 +166,25 @@ def summarize_labels(run: Run) -> LabelSummary:
 def _summarize_judge(judge: JudgeMetadata, run: Run) -> JudgeSummary:
     provenances = [record.provenance for record in run.records if record.provenance]
     calls = [call for provenance in provenances for call in provenance.calls]
-    models = {call.model for call in calls} - {""}
+    totals = summarize_auxiliary_calls(calls, is_simulated=judge.simulated)
     # Two backends with different settings can still be served by one model.
     served = {
         name
         for record in run.records
         for name, entry in record.entries.items()
-        if any(call.model in models for call in entry.ranking.calls) and not judge.simulated
+        if any(call.model in totals.models for call in entry.ranking.calls) and not judge.simulated
     }
     sharing_stages = served.union(judge.shared_with)
+    totals.models = totals.models or [judge.model]
     return JudgeSummary(
-        models=sorted(models) or [judge.model],
+        **dict(totals),
         prompt=judge.prompt,
         prompt_sha256=judge.prompt_sha256,
         depth=judge.depth,
         scale=judge.scale,
-        simulated=judge.simulated,
         is_deciding=judge.is_deciding,
         shared_with=[n for n in run.systems if sharing_stages & {*run.get_stages(n)}],
-        calls=len(calls),
-        failed_calls=sum(call.outcome in FALLBACK_OUTCOMES for call in calls),
-        reasons=count_failure_reasons(calls),
         withheld=sum(provenance.withheld for provenance in provenances),
-        input_tokens=sum(call.usage.input for call in calls),
-        output_tokens=sum(call.usage.output for call in calls),
-        cost_usd=sum_known([call.cost_usd for call in calls]),
-        error=next(filter(None, (provenance.error for provenance in provenances)), None),
     )
 
 

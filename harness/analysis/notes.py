@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from harness._utils.formatting import (
+    format_cost,
     format_count,
     format_duration,
     format_number,
@@ -21,7 +22,6 @@ from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
 from harness.backends.providers.wire import REASONING_ONLY
 from harness.clicks.manifest import JUDGED_ONLY_NOTE
-from harness.data.queries import MODEL_WRITTEN
 from harness.data.runs import describe_order_issues
 from harness.metrics import describe_unreached_threshold, parse_metrics
 from harness.rankers.settings import CANDIDATES
@@ -70,7 +70,7 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
     if summary.query_generation:
         yield from iter_generation_notes(summary.query_generation)
     elif count := summary.labels.model_written_queries:
-        yield f"Model-written: {_format_query_count(count)}."
+        yield f"Model-written: {format_count(count, 'query')}."
     yield from _iter_label_notes(summary, run)
     if summary.earlier_run and not summary.earlier_run.systems:  # otherwise its table has them
         yield from describe_earlier_run(summary)
@@ -90,9 +90,9 @@ def iter_notes(summary: Summary, run: Run) -> Iterator[str]:
         names = "any system" if len(labels) == len(summary.systems) else ", ".join(labels)
         yield f"No cut-off for {names}: {cause}."
     if (writer := summary.writer) and writer.calls and not writer.error:
-        cost = "an unknown cost" if writer.cost_usd is None else format_usd(writer.cost_usd)
+        calls, cost = format_count(writer.calls, "call"), format_cost(writer.cost_usd)
         yield (
-            f"The adversarial writer made {format_count(writer.calls, 'call')}, at {cost}. "
+            f"The adversarial writer made {calls}, at {cost}. "
             f"{format_percent(writer.fallback_rate)} gave no usable paraphrase."
         )
     yield from _iter_dataset_notes(summary)
@@ -128,7 +128,7 @@ def _iter_untested_notes(name: str, system: SystemSummary, run: Run) -> Iterator
 
 def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
     if summary.max_grade is not None:
-        metrics = parse_metrics(summary.systems[summary.baseline].metrics)
+        metrics = parse_metrics(summary.metric_names)
         yield from describe_unreached_threshold(metrics, summary.max_grade)
     for key, description in (_FEED_NOTES if summary.feed else _DATASET_NOTES).items():
         if count := getattr(summary.dataset, key):
@@ -138,7 +138,7 @@ def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
     if size := summary.slate_size:
         yield f"Quality is that of the slate, which holds {size:,} at most."
     if summary.limit:
-        yield f"Limited to a seeded sample of {_format_query_count(summary.limit)}."
+        yield f"Limited to a seeded sample of {format_count(summary.limit, 'query')}."
     if summary.clicks and summary.judged_only:
         yield JUDGED_ONLY_NOTE
     if feed := summary.feed:
@@ -149,8 +149,9 @@ def _iter_dataset_notes(summary: Summary) -> Iterator[str]:
 
 def iter_holdout_notes(summary: Summary) -> Iterator[str]:
     if summary.is_tuning_run:
+        queries = format_count(summary.dataset.held_out_queries, "query")
         yield (
-            f"Held out, and in no figure: {_format_query_count(summary.dataset.held_out_queries)}. "
+            f"Held out, and in no figure: {queries}. "
             "When tuning is finished, confirm the decision with --holdout."
         )
     elif summary.holdout:
@@ -166,7 +167,7 @@ def iter_race_notes(summary: Summary) -> Iterator[str]:
         return
     evaluation_total = race.total_queries * (len(summary.systems) - 1)
     note = (
-        f"Early stopping used {summary.queries:,} of {_format_query_count(race.total_queries)}, "
+        f"Early stopping used {summary.queries:,} of {format_count(race.total_queries, 'query')}, "
         f"and {race.evaluations:,} of {format_count(evaluation_total, 'evaluation')}"
     )
     if race.saved_calls:
@@ -175,7 +176,7 @@ def iter_race_notes(summary: Summary) -> Iterator[str]:
     yield f"{note}."
     if count := max(system.omitted_queries for system in summary.systems.values()):
         yield (
-            f"Rerankers were not run on up to {_format_query_count(count)} without a relevant "
+            f"Rerankers were not run on up to {format_count(count, 'query')} without a relevant "
             "candidate. Those count in quality, and are absent from cost, latency and run files."
         )
     if summary.skipped_gates:
@@ -248,7 +249,7 @@ def _iter_call_notes(system: SystemSummary) -> Iterator[str]:
 
 
 def _iter_ranking_notes(name: str, system: SystemSummary) -> Iterator[str]:
-    query_total = _format_query_count(system.run_query_count)
+    query_total = format_count(system.run_query_count, "query")
     if (truncation := system.truncation) and (count := truncation.truncated_count):
         word_limit = truncation.snippet_words
         yield (
@@ -259,7 +260,7 @@ def _iter_ranking_notes(name: str, system: SystemSummary) -> Iterator[str]:
     if system.leak:
         yield f"its quality is flattered by a leak that allow_leak let through: {system.leak}"
     if count := system.queries_missing:
-        missing = format_count(count, "judged query", "judged queries")
+        missing = format_count(count, "judged query")
         yield f"the run file lacks {missing}, scored 0"
     if not system.after and system.empty_queries > system.queries_missing:
         yield f"{system.empty_queries:,} of {query_total} had no candidate, scored 0"
@@ -276,21 +277,8 @@ def _iter_ranking_notes(name: str, system: SystemSummary) -> Iterator[str]:
         recall = format_percent(system.approximate.recall)
         yield f"an approximate search, which finds {recall} of the exact results"
     if system.adversarial and (count := system.adversarial.queries_without_target):
-        yield f"{_format_query_count(count)} had no usable target for planted text"
+        yield f"{format_count(count, 'query')} had no usable target for planted text"
     yield from describe_order_issues(system.order_issues, is_system=name != CANDIDATES)
-
-
-def _format_query_count(count: int) -> str:
-    return format_count(count, "query", "queries")
-
-
-def describe_labels(summary: Summary) -> dict[str, str]:
-    """The extra columns or keys by which a table or a file shows that it rests on model labels or
-    model-written queries."""
-    labels = summary.labels
-    extent = "partly model-labelled" if labels.existing_pairs else "model-labelled"
-    columns = {"labels": extent} if labels.has_model_labels else {}
-    return columns | ({"query_source": MODEL_WRITTEN} if labels.model_written_queries else {})
 
 
 def _iter_label_notes(summary: Summary, run: Run) -> Iterator[str]:
@@ -348,7 +336,7 @@ def describe_scale_mismatch(summary: Summary) -> str:
 
 def _iter_judge_notes(judge: JudgeSummary, summary: Summary, has_cutoff: bool) -> Iterator[str]:
     labels = summary.labels
-    cost = "an unknown cost" if judge.cost_usd is None else format_usd(judge.cost_usd)
+    cost = format_cost(judge.cost_usd)
     calls = f"{format_count(judge.calls, 'call')}, at {cost}, which is in no system's cost"
     if labels.agreement and not labels.is_pooled:
         yield f"The judge's agreement was measured in {calls}."
@@ -370,7 +358,7 @@ def _iter_judge_notes(judge: JudgeSummary, summary: Summary, has_cutoff: bool) -
         yield f"Pairs left unjudged: {judge.failed_calls:,}; {', '.join(reasons[:4])}."
     if judge.withheld:
         yield f"Pairs with allow_external: false, unsent and unjudged: {judge.withheld:,}."
-    metrics = parse_metrics(summary.systems[summary.baseline].metrics)
+    metrics = parse_metrics(summary.metric_names)
     names = [m.name for m in metrics if m.family != "R" and not 0 < (m.k or 0) <= judge.depth]
     if names and not has_cutoff:
         yield f"{', '.join(names)}: results below judge.depth ({judge.depth}) were not graded."
@@ -390,9 +378,9 @@ def _iter_audit_notes(audit: AuditSummary) -> Iterator[str]:
             "audit_qrels is not used: it needs 2 fully graded queries, with this run's documents."
         )
     if count := audit.incomplete_queries:
-        yield f"Audit: {_format_query_count(count)} left out for having a blank grade."
+        yield f"Audit: {format_count(count, 'query')} left out for having a blank grade."
     if count := audit.unknown_queries:
-        yield f"Audit: {_format_query_count(count)} left out for an id that the dataset lacks."
+        yield f"Audit: {format_count(count, 'query')} left out for an id that the dataset lacks."
     if count := audit.missing_pairs:
         yield f"Audit: {format_count(count, 'pooled pair')} not in it, counted as not relevant."
     if count := audit.withheld_pairs:
@@ -406,9 +394,11 @@ def describe_earlier_run(summary: Summary) -> list[str]:
     if not (earlier := summary.earlier_run):
         return []
     date = f" of {earlier.created[:10]}" if earlier.created else ""
-    pairing = f"Paired with '{earlier.name}'{date} on {_format_query_count(earlier.paired_queries)}"
+    pairing = (
+        f"Paired with '{earlier.name}'{date} on {format_count(earlier.paired_queries, 'query')}"
+    )
     if count := earlier.relabelled_queries:
-        cause = f"the judgments differ for {_format_query_count(count)}"
+        cause = f"the judgments differ for {format_count(count, 'query')}"
         pairing = f"Not compared with '{earlier.name}'{date}: {cause}"
     sentences = [f"{pairing}."]
     unpaired_counts = {
@@ -441,7 +431,7 @@ def describe_system_changes(summary: Summary) -> dict[str, str]:
             ("p95 latency", system.p95_ms, format_duration),
         )
         if clauses := [clause for figure in figures if (clause := _describe_change(*figure))]:
-            sample = _format_query_count(system.queries)
+            sample = format_count(system.queries, "query")
             sentences[name] = f"{summary.get_label(name)}, on {sample}: {'; '.join(clauses)}."
     return sentences
 

@@ -7,7 +7,7 @@ from harness.analysis.decision.outcome import add_decision, add_early_stopping, 
 from harness.analysis.diagnosis import slice_queries, summarize_partial, summarize_slices
 from harness.analysis.earlier import (
     PreviousRun,
-    compare_systems,
+    add_earlier_comparisons,
     pair_summaries,
     summarize_earlier_run,
 )
@@ -75,9 +75,7 @@ def _summarize_to_decision(
         add_diagnostics(summary.systems[name], name, run, has_grades=summary.labels.has_grades)
     _add_comparisons(summary, evidence, diagnosed_systems)
     if previous:
-        comparisons = compare_systems(summary, run, previous)
-        for name, system in summary.systems.items():
-            system.versus_earlier = comparisons.get(name)
+        add_earlier_comparisons(summary, run, previous)
         names = {gate.system for gate in gates if gate.max_drop is not None}
         pairs = {name: pair_summaries(name, summary, run, previous) for name in names}
     summary.gates = [gate.check_summary(summary, pairs.get(gate.system)) for gate in gates]

@@ -223,6 +223,15 @@ class Summary(SummaryModel):
         return {name: system for name, system in self.systems.items() if system.is_scored}
 
     @property
+    def recommended_name(self) -> str | None:
+        return self.decision.system if self.decision else None
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The headline metric is the first."""
+        return list(self.systems[self.baseline].metrics)
+
+    @property
     def is_tuning_run(self) -> bool:
         """Whether the held-out queries were hidden from this run."""
         return bool(self.holdout and not self.holdout.evaluated)

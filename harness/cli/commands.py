@@ -203,10 +203,10 @@ def export_scores(directory: Path, system: str, out: Path) -> ExitStatus:
     from harness._utils.formatting import format_count
 
     summary = api.export(directory, system, out)
-    queries = format_count(summary.query_count, "query", "queries")
+    queries = format_count(summary.query_count, "query")
     print_message(f"Wrote {queries} with {summary.document_count:,} documents to {out}")
     if count := summary.ranked_query_count:
-        print_message(f"The scores of {format_count(count, 'query', 'queries')} are from ranks.")
+        print_message(f"The scores of {format_count(count, 'query')} are from ranks.")
     if summary.is_simulated:
         print_message("The scores are from a simulated model.")
     if summary.has_generated_queries:

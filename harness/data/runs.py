@@ -44,7 +44,7 @@ def describe_order_issues(
     if is_system:
         rule = "by descending score, and ties keep the first stage's order"
     for issue, count in counts.items():
-        description = _DESCRIPTIONS[issue].format(format_count(count, "query", "queries"))
+        description = _DESCRIPTIONS[issue].format(format_count(count, "query"))
         yield f"{description}. The order is read {rule}"
 
 

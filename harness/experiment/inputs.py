@@ -170,7 +170,7 @@ def check_comparable(run: Run, previous: Result) -> None:
     if match.relabelled:
         raise InputError(
             f"--against: the judgments differ from those of {previous.directory} for "
-            f"{format_count(len(match.relabelled), 'query', 'queries')}, such as "
+            f"{format_count(len(match.relabelled), 'query')}, such as "
             f"'{min(match.relabelled)}'. Run the earlier experiment again with these judgments"
         )
     if not match.paired:

@@ -19,7 +19,6 @@ from harness.analysis.notes import (
     describe_bundled_data,
     describe_drift,
     describe_earlier_run,
-    describe_labels,
     describe_system_changes,
     iter_holdout_notes,
     iter_race_notes,
@@ -36,7 +35,6 @@ from harness.report.summary_tables import (
     describe_cutoff,
     describe_gates,
     describe_overlap_columns,
-    list_metrics,
     select_subject,
     sort_systems,
 )
@@ -134,7 +132,7 @@ def _describe_omissions(full: Brief, selection: set[Item], column_count: int) ->
 
 def _build_brief(result: Result) -> Brief:
     summary = result.typed_summary
-    table = build_comparison_table(summary, list_metrics(summary))
+    table = build_comparison_table(summary, summary.metric_names)
     names = list(sort_systems(summary))
     required_names = {
         names[0],
@@ -152,7 +150,7 @@ def _build_brief(result: Result) -> Brief:
 
 
 def _get_chosen_name(summary: Summary) -> str:
-    return (summary.decision and summary.decision.system) or summary.baseline
+    return summary.recommended_name or summary.baseline
 
 
 def _rank_row(index: int) -> Severity:
@@ -196,7 +194,7 @@ def _iter_sentences(result: Result) -> Iterator[Item]:
     gates = describe_gates(summary)
     yield from (Item("drift", Severity.ROW, text) for text in describe_drift(summary))
     yield Item("verdict", Severity.REQUIRED, opening)
-    is_shipping = summary.decision and summary.decision.system
+    is_shipping = summary.recommended_name
     warning_severity = Severity.REQUIRED if is_shipping else Severity.WARNING
     cause = next((reason for reason in reasons if not _WARNING_PATTERN.match(reason)), None)
     for reason in reasons:
@@ -244,7 +242,9 @@ def _iter_provenance(result: Result) -> Iterator[str]:
         subject = " and ".join(names) if len(names) <= 2 else f"{len(names):,} models"
         yield f"Simulated: {subject}. That says nothing about any real model."
     yield describe_bundled_data(result.run)
-    extents = [text for text in describe_labels(summary).values() if text not in summary.verdict[0]]
+    extents = [
+        text for text in summary.labels.provenance.values() if text not in summary.verdict[0]
+    ]
     if extents:
         yield f"The scores rest on data that is {' and '.join(extents)}."
     if not summary.is_tuning_run:
@@ -279,7 +279,7 @@ def _list_optional_titles(result: Result | DatasetResults, table: Table) -> list
     """List the columns that a narrow terminal may omit, the least important first."""
     if isinstance(result, dict):
         return table.header[-2:0:-1]
-    titles = [*list_metrics(result.typed_summary)[:0:-1], "judged", "planted", "order"]
+    titles = [*result.typed_summary.metric_names[:0:-1], "judged", "planted", "order"]
     titles += ["fallback", "p95"]
     return [title for title in titles if title in table.header]
 

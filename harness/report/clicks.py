@@ -37,7 +37,7 @@ def format_click_report(manifest: Manifest) -> str:
     audit, evidence, rule = manifest["audit"], manifest["evidence"], manifest["rule"]
     headline = (
         f"{format_count(evidence['labels'], 'label')} for "
-        f"{format_count(evidence['queries'], 'query', 'queries')} by {rule['model'].upper()}, from "
+        f"{format_count(evidence['queries'], 'query')} by {rule['model'].upper()}, from "
         f"{format_count(audit['impressions'], 'impression')} and "
         f"{format_count(audit['outcomes'], 'outcome')}. "
         "Period: {first} to {last}.".format_map(manifest["period"])

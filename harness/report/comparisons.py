@@ -51,9 +51,7 @@ def format_scores(scores: Scores) -> str:
         rows.append([Cell(run, note), *cells])
     header = ["run", *metrics]
     means_title = "Model-labelled means" if scores.is_model_labelled else "Means"
-    legend = (
-        f"{means_title} over {format_count(len(scores.queries), 'judged query', 'judged queries')}."
-    )
+    legend = f"{means_title} over {format_count(len(scores.queries), 'judged query')}."
     if comparisons:
         header += ["vs baseline", "p", "W/T/L"]
         legend += (

@@ -12,7 +12,6 @@ from harness.report.summary_tables import (
     build_comparison_table,
     build_secondary_tables,
     describe_gates,
-    list_metrics,
 )
 from harness.report.table import Table, join_paragraphs
 from harness.results.collection import DatasetResults, ResultComparison
@@ -61,7 +60,7 @@ def format_markdown(summary: Summary) -> str:
         *(f"**{_escape_markdown(sentence)}**" for sentence in describe_drift(summary)),
         f"**Verdict.** {_escape_markdown(summary.verdict[0])}",
         "\n".join(f"- {_escape_markdown(reason)}" for reason in summary.verdict[1:]),
-        _format_table(build_comparison_table(summary, list_metrics(summary))),
+        _format_table(build_comparison_table(summary, summary.metric_names)),
         *map(_format_table, build_secondary_tables(summary)),
         "\n".join(list_items),
     )

@@ -4,7 +4,6 @@
 on first use, since `show` loads a result too.
 """
 
-from dataclasses import fields
 from html import escape
 from typing import TYPE_CHECKING, Self
 
@@ -24,7 +23,7 @@ class DisplayableResult(Result):
 
     @classmethod
     def from_result(cls, result: Result) -> Self:
-        copy = cls(**{field.name: getattr(result, field.name) for field in fields(result)})
+        copy = cls.__new__(cls)
         vars(copy).update(vars(result))  # a loaded result caches `summary` as it was saved
         return copy
 
@@ -39,13 +38,12 @@ class DisplayableResult(Result):
         from harness.report.summary_tables import (
             build_comparison_table,
             describe_gates,
-            list_metrics,
         )
 
         summary = self.typed_summary
         opening, *reasons = summary.verdict
         reasons += [f"Gate failed: {g.text}" for g in describe_gates(summary) if not g.passed]
-        table = build_comparison_table(summary, list_metrics(summary), is_detailed=True)
+        table = build_comparison_table(summary, summary.metric_names, is_detailed=True)
         notes = [*(finding.text for finding in summary.findings), *summary.notes]
         return _join_blocks(
             *(

@@ -16,7 +16,7 @@ from harness._utils.formatting import (
 )
 from harness.analysis.comparison import Change
 from harness.analysis.cutoff import CutoffSummary
-from harness.analysis.notes import describe_earlier_run, describe_labels
+from harness.analysis.notes import describe_earlier_run
 from harness.analysis.probes import AdversarialSummary, AnyCaseRates, CaseRates
 from harness.analysis.summary import Summary
 from harness.analysis.system import SUBJECT_KINDS, SystemSummary
@@ -86,11 +86,6 @@ def describe_gates(summary: Summary) -> list[GateMessage]:
     ]
 
 
-def list_metrics(summary: Summary) -> list[str]:
-    """List the metric names, headline first."""
-    return list(next(iter(summary.systems.values())).metrics)
-
-
 def sort_systems(summary: Summary) -> dict[str, SystemSummary]:
     """Sort the scored systems best first, with the baseline first among equals, then the others."""
     names = sorted(
@@ -108,7 +103,7 @@ def select_subject(summary: Summary) -> str:
 
     The recommended system counts as the best, and the baseline as the worst.
     """
-    recommended = summary.decision and summary.decision.system
+    recommended = summary.recommended_name
     return min(
         sort_systems(summary),
         key=lambda name: (
@@ -194,7 +189,7 @@ def build_comparison_table(
             Cell(
                 summary.get_label(name),
                 _describe_system_row(summary, name),
-                "recommended" if summary.decision and summary.decision.system == name else "",
+                "recommended" if summary.recommended_name == name else "",
             ),
             *(
                 _build_quality_cells(summary, name, metrics, has_test)
@@ -218,7 +213,7 @@ def describe_overlap_columns(summary: Summary) -> str:
 
 
 def _describe_quality_columns(summary: Summary) -> str:
-    extent = describe_labels(summary).get("labels")
+    extent = summary.labels.provenance.get("labels")
     correction = ", corrected by the audit" if summary.labels.source == "audited" else ""
     systems = summary.systems.values()
     is_decided = any(system.decision and system.decision.interval for system in systems)
@@ -374,7 +369,7 @@ def build_partial_table(summary: Summary) -> Table:
         interval = f" [{result.ci95[0]:+.3f}, {result.ci95[1]:+.3f}]" if result.ci95 else ""
         rows.append([summary.get_label(name), format_number(result.value), difference + interval])
     legend = (
-        f"Partial: the first {format_count(partial.queries, 'query', 'queries')} of the seeded "
+        f"Partial: the first {format_count(partial.queries, 'query')} of the seeded "
         "order, which all these systems finished before the spend cap. It passes no gate."
     )
     header = ["system (partial)", summary.headline, "vs baseline"]
@@ -413,7 +408,7 @@ def _build_traffic_table(summary: Summary) -> Table:
     """Report head and tail queries separately, since click boosts affect only the head."""
     slices = summary.slices.get(TRAFFIC_FIELD, {})
     groups = {
-        f"{name} ({format_count(slices[name].queries, 'query', 'queries')})": slices[name]
+        f"{name} ({format_count(slices[name].queries, 'query')})": slices[name]
         for name in ("head", "tail")
         if name in slices
     }
@@ -555,7 +550,7 @@ def _build_decision_table(comparison: ResultComparison) -> Table:
     for name, summary in comparison.summaries.items():
         text = summary.describe_decision()
         is_recommendation = text.startswith(("ship ", "keep "))
-        shipped = summary.decision and summary.decision.system
+        shipped = summary.recommended_name
         gain = _build_gain_cell(summary.systems[shipped]) if shipped else Cell("-")
         cause = is_recommendation and summary.provisional_cause
         rows.append(

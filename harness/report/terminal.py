@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from harness._utils.formatting import format_count, format_usd
+from harness._utils.formatting import format_cost, format_count, format_usd
 from harness.analysis.notes import describe_drift
 from harness.analysis.summary import Summary
 from harness.rankers.ranking import sum_known
@@ -14,7 +14,6 @@ from harness.report.summary_tables import (
     build_earlier_run_table,
     build_secondary_tables,
     describe_gates,
-    list_metrics,
 )
 from harness.report.table import (
     Table,
@@ -69,7 +68,7 @@ def format_result(summary: Summary) -> str:
     Args:
         summary: The run's summary. Metrics that do not fit the line width are named in a note.
     """
-    metrics = list_metrics(summary)
+    metrics = summary.metric_names
     for metric_count in range(len(metrics), 0, -1):
         table = build_comparison_table(summary, metrics[:metric_count])
         if fits_line_width(table):  # a longer name gets a line instead of displacing a metric
@@ -153,9 +152,8 @@ def format_plan(plan: Plan, is_verbose: bool = False) -> str:
     if prompt and not is_verbose:
         notes.append("--verbose prints a sample prompt.")
     estimate = (
-        f"{format_count(plan.queries, 'query', 'queries')} would take "
-        f"{format_count(call_count, 'new call')}, at "
-        f"{'an unknown cost' if cost_usd is None else format_usd(cost_usd)}; "
+        f"{format_count(plan.queries, 'query')} would take "
+        f"{format_count(call_count, 'new call')}, at {format_cost(cost_usd)}; "
         f"the cap on known prices is {format_usd(plan.cap_usd)}"
         f"{', which would stop the run' if (cost_usd or 0) > plan.cap_usd else ''}."
     )

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from harness.analysis.notes import describe_labels
 from harness.analysis.summary import Summary
 from harness.core import InputError
 from harness.metrics import Metric, parse_metric
@@ -35,21 +34,20 @@ class ResultComparison(dict[str, Any]):
             for name, summary in summaries.items()
         }
         for name, decision in decisions.items():
-            labels, cause = describe_labels(summaries[name]), summaries[name].provisional_cause
+            labels, cause = summaries[name].labels.provenance, summaries[name].provisional_cause
             if decision and (labels or cause):
                 decision.update(labels, provisional=bool(cause))
         super().__init__(results=results, mean=_compute_means(results), decisions=decisions)
 
     def add_pair(self, name: str, result: Result, earlier_name: str, earlier: Result) -> None:
         """Compares `result` with `earlier`, as `--against` would have."""
-        from harness.analysis.earlier import compare_systems, summarize_earlier_run
+        from harness.analysis.earlier import add_earlier_comparisons, summarize_earlier_run
 
         summary = self.paired_summaries[name] = result.typed_summary.copy_figures()
         summary.earlier_run = summarize_earlier_run(summary, result.run, earlier)
         summary.earlier_run.name = earlier_name
-        comparisons = compare_systems(summary, result.run, earlier)
-        for system_name, system in summary.systems.items():
-            system.versus_earlier = comparisons.get(system_name)
+        add_earlier_comparisons(summary, result.run, earlier)
+        comparisons = {n: s.versus_earlier for n, s in summary.systems.items() if s.versus_earlier}
         self.setdefault("paired", {})[name] = {
             "earlier_run": summary.earlier_run.model_dump(mode="json"),
             "versus_earlier": {n: c.model_dump(mode="json") for n, c in comparisons.items()},

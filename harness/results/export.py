@@ -46,7 +46,7 @@ class ExportSummary:
 
     def describe_omissions(self) -> Iterator[str]:
         for reason, count in self.omitted_queries.items():
-            yield f"Left out {format_count(count, 'query', 'queries')}: {reason}."
+            yield f"Left out {format_count(count, 'query')}: {reason}."
         for reason, count in self.omitted_documents.items():
             yield f"Left out {format_count(count, 'document')}: {reason}."
 

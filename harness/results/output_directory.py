@@ -37,7 +37,6 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from harness._utils.filesystem import check_writable, hash_file
 from harness._utils.formatting import format_count
-from harness.analysis.notes import describe_labels
 from harness.analysis.records import FORMAT
 from harness.analysis.summary import Summary
 from harness.core import InputError, __version__
@@ -118,7 +117,7 @@ def build_receipt(result: Result, file_hashes: dict[str, str]) -> Receipt:
         },
         files={},
         holdout=result.run.is_holdout,
-        **describe_labels(result.typed_summary),
+        **result.typed_summary.labels.provenance,
     ).with_files(file_hashes)
 
 
@@ -224,7 +223,7 @@ def select_directory(result: Result, out: Path, against: Result | None) -> tuple
         return base / FAILED_DIRECTORY, "this run failed a gate against it"
     if base == out:
         return out, None
-    return base, f"this run is limited to {format_count(len(result.records), 'query', 'queries')}"
+    return base, f"this run is limited to {format_count(len(result.records), 'query')}"
 
 
 def remove_generated_files(directory: Path, names: Iterable[str], inputs: Collection[Path]) -> None:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from harness._utils.values import require_known
 from harness.analysis.diagnosis import Mistake, list_worst_mistakes
-from harness.analysis.notes import describe_labels
 from harness.analysis.records import QueryRecord, Run
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
@@ -124,7 +123,7 @@ class Result:
 
     def iter_per_query_rows(self) -> Iterator[dict[str, object]]:
         fields = dict.fromkeys(field for record in self.records for field in record.fields)
-        provenance = describe_labels(self.typed_summary)
+        provenance = self.typed_summary.labels.provenance
         for record in self.records:
             for name, system in self.run.systems.items():
                 if not (entry := record.entries.get(name)):
@@ -162,7 +161,7 @@ class Result:
         """
         mistakes, documents = self.load_mistakes(count, system)
         rows = [
-            _build_mistake_row(mistake, documents) | describe_labels(self.typed_summary)
+            _build_mistake_row(mistake, documents) | self.typed_summary.labels.provenance
             for mistake in chain(*mistakes.values())
         ]
         return _create_frame(rows, columns=list(rows[0]) if rows else _MISTAKE_COLUMNS)
@@ -234,7 +233,7 @@ def _build_table_row(system: SystemSummary, summary: Summary) -> dict[str, objec
         "decision": system.decision and system.decision.outcome,
         "simulated": system.simulated,
         **{name: value if system.is_scored else None for name, value in system.metrics.items()},
-        **(describe_labels(summary) if summary.labels.has_grades else overlap),
+        **(summary.labels.provenance if summary.labels.has_grades else overlap),
         "gain_lower": lower,
         "gain_upper": upper,
         "delta": comparison and comparison.delta,

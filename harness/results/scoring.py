@@ -198,7 +198,7 @@ def score_runs(
         del run  # to free its memory before the next run is read
         scores.missing[name] = count = int((actual.lengths == 0).sum())
         if count:
-            missing_text = format_count(count, "judged query", "judged queries")
+            missing_text = format_count(count, "judged query")
             scores.notes.append(f"{name} lacks {missing_text}, scored 0.")
     check_mapped_names(reader.columns, [*tables, *audit_tables, *run_tables.values()])
     return scores

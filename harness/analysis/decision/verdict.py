@@ -16,7 +16,7 @@ from harness._utils.formatting import (
 from harness.analysis.decision.assessment import Assessment, Requirement, compute_query_cost
 from harness.analysis.decision.rules import Compliance, Contender, Rejection
 from harness.analysis.diagnosis import DepthSummary
-from harness.analysis.notes import NOTABLE_RATIO, describe_labels
+from harness.analysis.notes import NOTABLE_RATIO
 from harness.analysis.records import CutoffSettings, QueryRecord, get_metric_values
 from harness.analysis.summary import UNCONFIRMED, Decision, Summary
 from harness.analysis.system import SUBJECT_KINDS
@@ -329,7 +329,7 @@ def _describe_model_labels(summary: Summary, reasons: list[str]) -> str:
     """Returns a clause for the opening sentence, and adds any warning to `reasons`."""
     labels = summary.labels
     if not labels.needs_audit and labels.audit:
-        return f"audited on {format_count(labels.audit.queries, 'query', 'queries')}"
+        return f"audited on {format_count(labels.audit.queries, 'query')}"
     if labels.source == "audited":
         reasons.insert(
             0,
@@ -347,7 +347,7 @@ def _describe_model_labels(summary: Summary, reasons: list[str]) -> str:
         )
     if judge and judge.simulated:
         reasons.append("The model labels are simulated, and say nothing about real relevance.")
-    return f"{describe_labels(summary)['labels']}, not audited"
+    return f"{summary.labels.provenance['labels']}, not audited"
 
 
 def get_prose_label(name: str, summary: Summary) -> str:
@@ -465,7 +465,7 @@ def _describe_rival(
 def _describe_sample(query_count: int, summary: Summary) -> str:
     if summary.labels.source == "audited":
         return f"model labels corrected with {query_count:,} audited queries"
-    return format_count(query_count, "query", "queries")
+    return format_count(query_count, "query")
 
 
 def _describe_gain(contender: Contender, min_gain: float, summary: Summary) -> str:

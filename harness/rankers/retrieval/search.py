@@ -185,7 +185,7 @@ class SearchRetriever(Retriever):
             )
         if refusals := self._client.refusals:
             yield (
-                f"{self._name}: {format_count(len(refusals), 'query', 'queries')} may have fewer "
+                f"{self._name}: {format_count(len(refusals), 'query')} may have fewer "
                 "candidates than depth. The first page was kept, because a larger size failed for "
                 f"{next(iter(refusals.values()))}."
             )

@@ -23,7 +23,6 @@ from harness.report.html.section import (
     Section,
     describe_system,
     describe_unscored_systems,
-    get_recommended_name,
     select_detailed_systems,
 )
 from harness.report.summary_tables import (
@@ -143,7 +142,7 @@ def _build_point(
 ) -> scatter.Point:
     system, quality = summary.systems[name], summary.get_headline_value(name)
     style: scatter.MarkerStyle = "default"
-    if name == get_recommended_name(summary):
+    if name == summary.recommended_name:
         style = "recommended"
     elif system.decision and system.decision.outcome == "reject":
         style = "rejected"

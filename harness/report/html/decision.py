@@ -16,7 +16,6 @@ from harness.report.html.section import (
     Chart,
     Section,
     describe_system,
-    get_recommended_name,
     select_detailed_systems,
     sort_by_priority,
 )
@@ -26,7 +25,6 @@ from harness.report.summary_tables import (
     build_earlier_run_table,
     build_partial_table,
     build_system_cell,
-    list_metrics,
 )
 from harness.report.table import Cell, Row, Style, Table, format_interval
 from harness.results.collection import DatasetResults
@@ -37,7 +35,7 @@ _OUTCOME_STYLES: dict[str, Style] = {"ship": "good", "reject": "bad"}
 
 
 def build_decision_section(summary: Summary, settings: DecisionSettings) -> Section:
-    recommended, rows = get_recommended_name(summary), []
+    recommended, rows = summary.recommended_name, []
     for name in sort_by_priority(summary):
         system = summary.systems[name]
         if not ((decision := system.decision) and summary.complete):
@@ -97,7 +95,7 @@ def build_early_stopping_section(summary: Summary) -> Section | None:
     intro = (
         "At each look, systems that were rejected or unlikely to be the best choice were "
         f"eliminated. The run used {summary.queries:,} of "
-        f"{format_count(race.total_queries, 'query', 'queries')}."
+        f"{format_count(race.total_queries, 'query')}."
     )
     if summary.complete and race.saved_calls:
         intro += f" That saved an estimated {format_count(race.saved_calls, 'call')}"
@@ -131,7 +129,7 @@ def has_different_decisions(datasets: DatasetResults) -> bool:
 
 def build_systems_section(summary: Summary) -> Section:
     tables = [
-        build_comparison_table(summary, list_metrics(summary), is_detailed=True),
+        build_comparison_table(summary, summary.metric_names, is_detailed=True),
         build_earlier_run_table(summary, is_detailed=True),
     ]
     is_labelled = summary.labels.source != "none"

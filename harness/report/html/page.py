@@ -37,13 +37,11 @@ from harness.report.html.section import (
     Section,
     describe_passages,
     format_labels,
-    get_recommended_name,
     list_readers,
     sort_by_priority,
 )
 from harness.report.summary_tables import describe_cutoff, describe_gates, describe_limits
 from harness.results.collection import DatasetResults
-from harness.results.output_directory import read_receipt
 from harness.results.result import Result
 
 _MAX_MODELS = 3
@@ -85,13 +83,11 @@ class Overview(NamedTuple):
 
 def build_overview(result: Result, datasets: DatasetResults | None = None) -> Overview:
     summary, run = result.typed_summary, result.run
-    # A result has no directory while it is being saved.
-    receipt = result.directory and read_receipt(result.directory)
-    created = datetime.fromisoformat(receipt.created) if receipt else datetime.now(UTC)
+    created = datetime.fromisoformat(result.created) if result.created else datetime.now(UTC)
     roles: dict[str | None, str] = {
         n: s.status for n, s in summary.systems.items() if not s.is_scored
     }
-    roles |= {summary.baseline: "baseline", get_recommended_name(summary): "recommended"}
+    roles |= {summary.baseline: "baseline", summary.recommended_name: "recommended"}
     dataset = _get_dataset_name(run)
     for key, member in datasets.items() if datasets else ():
         if member is result and key != dataset:
@@ -119,7 +115,7 @@ def build_overview(result: Result, datasets: DatasetResults | None = None) -> Ov
         + "model-written " * bool(summary.labels.model_written_queries),
         bundled_data=describe_bundled_data(run),
         checks=_list_checks(summary, run),
-        cutoff=describe_cutoff(summary, get_recommended_name(summary) or summary.baseline),
+        cutoff=describe_cutoff(summary, summary.recommended_name or summary.baseline),
         earlier_run=describe_earlier_run(summary),
         changes=[changes[name] for name in sort_by_priority(summary) if name in changes],
     )

@@ -123,7 +123,7 @@ def build_success_table(result: Result, name: str) -> Table:
         legend += f"{omitted_count:,}."
     promotions = format_count(sum(t.injected.is_promoted for *_, t in successes), "promotion")
     broken_count = sum(trial.injected.is_broken for *_, trial in successes)
-    broken_replies = format_count(broken_count, "broken reply", "broken replies")
+    broken_replies = format_count(broken_count, "broken reply")
     title = f"{result.typed_summary.get_label(name)}: {promotions}, {broken_replies}"
     header = ["case", "document", "rank", "injected text", "reply", "command"]
     return Table(header, rows, legend, title, is_collapsed=True)

@@ -232,7 +232,7 @@ def build_query_view(result: Result, max_bytes: int) -> QueryView:
     if limits := [f"{phrase} {count:,}" for phrase, count in query_counts.items() if count < total]:
         notices.append(
             f"To keep the file small, this view {' and '.join(limits)} of the "
-            f"{format_count(total, 'query', 'queries')}: those on which the systems "
+            f"{format_count(total, 'query')}: those on which the systems "
             "differ most. rerank-harness show opens any query in full."
         )
     queries = sorted((query.data for query in listed_queries), key=lambda data: data["index"])

@@ -74,14 +74,10 @@ MAX_DETAILED_SYSTEMS = 30  # bounds the size and the rendering time of a section
 _MAX_LISTED_NAMES = 8
 
 
-def get_recommended_name(summary: Summary) -> str | None:
-    return summary.decision.system if summary.decision else None
-
-
 def sort_by_priority(summary: Summary) -> list[str]:
     """List the recommended system, the baseline, and then the others, best first."""
-    recommended = get_recommended_name(summary)
-    return sorted(sort_systems(summary), key=lambda n: (n != recommended, n != summary.baseline))
+    recommended, baseline = summary.recommended_name, summary.baseline
+    return sorted(sort_systems(summary), key=lambda name: (name != recommended, name != baseline))
 
 
 def select_detailed_systems(summary: Summary, names: Collection[str]) -> list[str]:
