@@ -69,9 +69,7 @@ class CascadeCutoff:
 
     @classmethod
     def from_run(cls, name: str, run: Run) -> CascadeCutoff:
-        stages = [name]
-        while after := run.systems[stages[-1]].after:
-            stages.append(after)
+        stages = run.list_input_chain(name)
         if run.is_logged(stages[-1]):
             stages.append(CANDIDATES)
         records = run.select_queries(name).records

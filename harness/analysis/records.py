@@ -426,6 +426,13 @@ class Run:
         """A system, and the stages before it in a cascade."""
         return [name, *self.systems[name].upstream]
 
+    def list_input_chain(self, name: str) -> list[str]:
+        """The system `name`, the system whose order it reranks, and so on to a retriever."""
+        names = [name]
+        while after := self.systems[names[-1]].after:
+            names.append(after)
+        return names
+
     def get_alpha_share(self, query_count: int) -> float:
         """The share of the error rate that a test on `query_count` queries may spend."""
         return get_alpha_share(self.race.look_sizes, query_count) if self.race else 1

@@ -121,9 +121,7 @@ def _compute_deadline_curve(name: str, run: Run, limit_ms: float | None) -> list
     import numpy as np
 
     headline = run.headline.name
-    earlier: list[str] = []  # the stages before `name`, first to last
-    while after := run.systems[earlier[0] if earlier else name].after:
-        earlier.insert(0, after)
+    earlier = run.list_input_chain(name)[1:][::-1]  # first to last
     entries = [record.entries[name] for record in run.records]
     latencies = np.array([entry.latency_ms for entry in entries], float)
     is_run = np.array([not entry.is_omitted for entry in entries])

@@ -45,6 +45,12 @@ class PlannedCalls:
     output_tokens: int = 0
     cost_usd: float | None = 0.0
     example: Request | None = None
+    simulated_calls: int = 0  # of `calls`
+    is_batch: bool = False  # any call goes to a batch job
+
+    @property
+    def is_simulated(self) -> bool:
+        return 0 < self.calls == self.simulated_calls
 
 
 @dataclass
@@ -89,6 +95,8 @@ class _DryRunExecutor:
         planned = self.plan.parts[context.system, context.phase]
         cost_usd = connection.get_cost(usage)
         planned.calls += 1
+        planned.simulated_calls += connection.is_simulated
+        planned.is_batch |= connection.is_batch
         planned.input_tokens += usage.input
         planned.output_tokens += usage.output
         planned.cost_usd = None if cost_usd is None else (planned.cost_usd or 0) + cost_usd

@@ -1,13 +1,15 @@
 """The commands and their options."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, _SubParsersAction
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from harness.cli import commands
-from harness.cli.online import add_online_commands, add_subparser
 from harness.core import __version__
 
+type AddArgument = Callable[..., object]
+_UNLISTED_COMMANDS = "judgments", "explore"  # only `_EPILOG` names them
 _EPILOG = (
     "The manual describes two specialized commands, judgments and explore. "
     "Exit status: 0 done, 1 a gate failed, 2 bad input or credentials, "
@@ -24,8 +26,13 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rerank-harness {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    def add_parser(name: str, help_text: str) -> ArgumentParser:
+        if name in _UNLISTED_COMMANDS:
+            return subparsers.add_parser(name, description=help_text)
+        return subparsers.add_parser(name, help=help_text, description=help_text)
+
     def add_command(name: str, handler: Callable[..., int], help_text: str) -> ArgumentParser:
-        subparser = add_subparser(subparsers, name, help_text)
+        subparser = add_parser(name, help_text)
         subparser.set_defaults(handler=handler)
         return subparser
 
@@ -106,7 +113,7 @@ def build_parser() -> ArgumentParser:
         metavar="METRIC",
         help="repeatable; runs are compared on the first (default: nDCG@10 and RR@10)",
     )
-    add("--json", action="store_true", dest="as_json", help="print JSON")
+    _add_json_option(add)
     add(
         "--baseline",
         metavar="RUN",
@@ -136,7 +143,7 @@ def build_parser() -> ArgumentParser:
         metavar="DIR",
         help="a result directory, or a directory with one for each dataset",
     )
-    add("--json", action="store_true", dest="as_json", help="print JSON")
+    _add_json_option(add)
 
     help_text = "print one query's rankings, prompts and replies, or the worst queries"
     add = add_command("show", commands.show_query, help_text).add_argument
@@ -156,7 +163,10 @@ def build_parser() -> ArgumentParser:
 
     help_text = "derive judgments from click logs"
     _add_judgment_options(add_command("judgments", commands.build_judgments, help_text))
-    add_online_commands(subparsers, _add_reader_options, _add_log_options)
+    help_text = "plan and analyze an A/B test or an interleaving experiment"
+    _add_ab_commands(add_parser("ab", help_text))
+    help_text = "fit an exploration model, or evaluate a policy from a log"
+    _add_explore_commands(add_parser("explore", help_text))
     return parser
 
 
@@ -183,8 +193,7 @@ def _add_service_options(parser: ArgumentParser) -> None:
 
 def _add_judgment_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--impressions", type=Path, required=True, metavar="FILE", help="the impression log")
-    add("--outcomes", type=Path, required=True, metavar="FILE", help="the event log")
+    _add_log_sources(add, required=True)
     add("--out", type=Path, required=True, metavar="DIR", help="the output directory")
     add(
         "--compare",
@@ -244,7 +253,146 @@ def _add_judgment_options(parser: ArgumentParser) -> None:
     _add_log_options(add)
 
 
-def _add_log_options(add: Callable[..., object]) -> None:
+def _add_ab_commands(parser: ArgumentParser) -> None:
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+    help_text = "fix the metric, the sample size, the guardrails and the salt"
+    add = _add_function_command(group, "plan", "plan_ab_test", "format_ab_plan", help_text)
+    add("--metric", required=True, metavar="NAME", help="the metric that decides the test")
+    add("--rate", type=float, metavar="P", help="the control's value, for a 0/1 metric")
+    add("--mean", type=float, metavar="M", help="the control's mean, for another metric")
+    add("--sd", type=float, metavar="S", help="its standard deviation between users")
+    help_text = "the absolute change to detect; negative if lower is better"
+    add("--min-effect", type=float, required=True, metavar="D", help=help_text)
+    help_text = (
+        "a limit on another metric's absolute change, in quotes, as in 'revenue>=-0.05' or "
+        "'latency_ms<=100'; repeatable"
+    )
+    add("--guardrail", action="append", dest="guardrails", metavar="CONDITION", help=help_text)
+    _add_covariate_option(add)
+    add(
+        "--salt", help="the salt of the assignment (default: random, so that tests are independent)"
+    )
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the plan to write; an existing one is never replaced",
+    )
+
+    help_text = "compare two arms by user"
+    add = _add_function_command(
+        group, "analyze", "analyze_ab_test", "format_ab_analysis", help_text
+    )
+    add(
+        "table",
+        nargs="?",
+        metavar="TABLE",
+        help="one or more rows for each user, instead of the two logs",
+    )
+    _add_log_sources(add, required=False)
+    _add_unit_option(add)
+    add("--arm", metavar="COLUMN", help="the column of the arm (default: arm)")
+    add("--control", metavar="VALUE", help="the control's value in that column (default: control)")
+    help_text = "a further column or ratio, whose p-value is uncorrected and decides nothing"
+    add("--metric", action="extend", nargs="+", dest="metrics", metavar="NAME", help=help_text)
+    _add_covariate_option(add)
+    add("--plan", type=Path, metavar="FILE", help="the plan, without which there is no winner")
+    add(
+        "--treatment-share",
+        type=float,
+        metavar="P",
+        help="the intended share of users in the treatment (default: 0.5)",
+    )
+    _add_json_option(add)
+    _add_log_options(add)
+
+    help_text = "test which of two interleaved rankings users prefer"
+    add = _add_function_command(
+        group, "interleaving", "analyze_interleaving", "format_preference", help_text
+    )
+    _add_log_sources(add, required=True)
+    _add_unit_option(add)
+    add("--team", metavar="COLUMN", help="the column with first, second or a blank (default: team)")
+    _add_json_option(add)
+    _add_log_options(add)
+
+
+def _add_explore_commands(parser: ArgumentParser) -> None:
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+    help_text = "fit harness.Explorer's model to click labels"
+    add = _add_function_command(group, "fit", "fit_explorer", "format_exploration_model", help_text)
+    add("labels", type=Path, metavar="LABELS", help="the output directory of judgments, or a table")
+    help_text = "a column that judgments --feature kept; repeatable"
+    add(
+        "--feature", action="append", required=True, dest="features", metavar="NAME", help=help_text
+    )
+    add(
+        "--min-users",
+        type=int,
+        metavar="N",
+        help="a pair with N users is not explored again (default: 20)",
+    )
+    add("--out", type=Path, required=True, metavar="FILE", help="the model to write")
+    _add_reader_options(add)
+
+    help_text = "estimate a policy's mean reward from another policy's log"
+    add = _add_function_command(
+        group, "off-policy", "estimate_off_policy", "format_off_policy", help_text
+    )
+    add("table", type=Path, metavar="TABLE", help="one row for each logged action")
+    add("--reward", required=True, metavar="COLUMN", help="the action's reward")
+    add("--propensity", required=True, metavar="COLUMN", help="the action's logged probability")
+    add("--target", metavar="COLUMN", help="its probability under the target policy")
+    add("--uniform", type=int, metavar="N", help="the target is uniform over N actions")
+    _add_json_option(add)
+    _add_reader_options(add)
+
+
+def _add_function_command(
+    group: _SubParsersAction[ArgumentParser], name: str, function: str, view: str, help_text: str
+) -> AddArgument:
+    parser = group.add_parser(name, help=help_text, description=help_text)
+    parser.set_defaults(handler=partial(commands.run_function, function, view))
+    return parser.add_argument
+
+
+def _add_log_sources(add: AddArgument, required: bool) -> None:
+    add("--impressions", type=Path, required=required, metavar="FILE", help="the impression log")
+    add("--outcomes", type=Path, required=required, metavar="FILE", help="the event log")
+
+
+def _add_unit_option(add: AddArgument) -> None:
+    add("--unit", metavar="COLUMN", help="the column of the user ID (default: user_id)")
+
+
+def _add_json_option(add: AddArgument) -> None:
+    add("--json", action="store_true", dest="as_json", help="print JSON")
+
+
+def _add_covariate_option(add: AddArgument) -> None:
+    help_text = (
+        "for CUPED, a column or a ratio from before the assignment, which narrows the interval "
+        "and may be blank for new users; repeatable"
+    )
+    add(
+        "--covariate",
+        type=_parse_covariate,
+        action="append",
+        dest="covariates",
+        metavar="METRIC=COLUMN",
+        help=help_text,
+    )
+
+
+def _parse_covariate(text: str) -> tuple[str, str]:
+    metric, _, column = map(str.strip, text.rpartition("="))
+    if not (metric and column):
+        raise ArgumentTypeError(f"expected METRIC=COLUMN, got '{text}'")
+    return metric, column
+
+
+def _add_log_options(add: AddArgument) -> None:
     add("--since", metavar="TIME", help="use requests from this time on")
     add("--before", metavar="TIME", help="use requests and events before this time")
     add(
@@ -269,7 +417,7 @@ def _add_log_options(add: Callable[..., object]) -> None:
     _add_reader_options(add)
 
 
-def _add_reader_options(add: Callable[..., object]) -> None:
+def _add_reader_options(add: AddArgument) -> None:
     add(
         "--column",
         type=_parse_column,

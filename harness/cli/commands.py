@@ -12,11 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import harness
 from harness import api
 from harness._utils.imports import check_installed, format_install_command, get_bundled_path
 from harness.cli.console import print_message, show_progress_bars
 from harness.core import InputError
-from harness.metrics import DEFAULT_METRICS
 
 if TYPE_CHECKING:
     from harness.report.next_step import NextStep
@@ -124,17 +124,8 @@ def compare_results(directories: list[Path], as_json: bool) -> ExitStatus:
     return ExitStatus.SUCCESS
 
 
-def score_runs(
-    runs: list[Path],
-    qrels: list[Path],
-    metrics: list[str] | None,
-    as_json: bool,
-    columns: list[tuple[str, str]] | None,
-    **options: Any,
-) -> ExitStatus:
-    scores = api.score(
-        qrels, runs, metrics or DEFAULT_METRICS, columns=dict(columns or ()), **options
-    )
+def score_runs(as_json: bool, **options: Any) -> ExitStatus:
+    scores = api.score(**_convert_options(options))
     for note in scores.notes:
         print_message(note, sys.stderr)
     if as_json:
@@ -150,11 +141,10 @@ def score_runs(
     return ExitStatus.SUCCESS
 
 
-def build_judgments(out: Path, columns: list[tuple[str, str]] | None, **options: Any) -> ExitStatus:
+def build_judgments(out: Path, **options: Any) -> ExitStatus:
     from harness.report.clicks import format_click_report
 
-    explicit_options = {name: value for name, value in options.items() if value is not None}
-    judgments = api.judgments(out=out, columns=dict(columns or ()), **explicit_options)
+    judgments = api.judgments(out=out, **_convert_options(options))
     print_message(format_click_report(judgments.manifest))
     print_message(f"\nWrote qrels.txt, queries.jsonl, labels.csv and manifest.json to {out}")
     return ExitStatus.SUCCESS
@@ -229,9 +219,31 @@ def serve_result(
             f"Serving {directory}{mode} with a deadline of {deadline_ms:,.0f} ms at {url}"
         )
 
-    explicit_options = {name: value for name, value in options.items() if value is not None}
-    run_service(directory, host, port, api_key_env, print_address, **explicit_options)
+    run_service(directory, host, port, api_key_env, print_address, **_convert_options(options))
     return ExitStatus.SUCCESS
+
+
+def run_function(function: str, view: str, as_json: bool = False, **options: Any) -> ExitStatus:
+    """Calls the public function of an `ab` or `explore` command, and prints its result. The
+    function and its view are given by name, so that they load lazily."""
+    from harness.report import online
+
+    result = getattr(harness, function)(**_convert_options(options))
+    print_message(json.dumps(result, indent=2) if as_json else getattr(online, view)(result))
+    if "out" in options:
+        print_message(f"\nSaved in {options['out']}")
+    return ExitStatus.SUCCESS
+
+
+def _convert_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords of a public function. An omitted option gets the function's default, and
+    a repeatable NAME=VALUE option becomes a dict."""
+    keywords = {name: value for name, value in options.items() if value is not None}
+    for name in keywords.keys() & {"columns", "covariates"}:
+        keywords[name] = dict(options[name])
+        if len(keywords[name]) < len(options[name]):
+            raise InputError(f"--{name.removesuffix('s')} has the same name twice")
+    return keywords
 
 
 def _get_bundled_experiment(name: str) -> Path:

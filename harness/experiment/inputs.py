@@ -19,6 +19,7 @@ from harness.data.corpus import DOCUMENTS
 from harness.data.dataset import Dataset, hash_for_pairing
 from harness.data.loading import load_corpus, load_dataset
 from harness.experiment.config import Experiment
+from harness.experiment.probing import UNPROBEABLE
 from harness.labeling.audit import load_audit
 from harness.labeling.sources import validate_single_source
 from harness.metrics import parse_metric
@@ -226,10 +227,7 @@ def _explain_unmeasured(
         return f"the experiment has no [{section}] table"
     if section in ("order", "adversarial"):
         if name not in probeable_names:
-            return (
-                "it cannot be probed: it reranks no text, or has a learned stage that depends on "
-                "a reranker"
-            )
+            return f"it {UNPROBEABLE}"
         if name not in (getattr(experiment, section).systems or probeable_names):
             return f"it is not in {section}.systems"
     setting = {"order.noise": "repeats", "order.shuffled": "shuffles"}.get(gate.value)

@@ -7,9 +7,11 @@ from harness.backends.session import CallPlan, PlannedCalls
 from harness.experiment.config import Experiment
 from harness.experiment.evaluator import BatchEvaluator
 from harness.experiment.generation import GENERATOR_CONTEXT
-from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource
+from harness.labeling.judge import JUDGE_CONTEXT
 from harness.probes.adversarial import WRITER_CONTEXT
 from harness.rankers.settings import CANDIDATES
+
+_SYSTEM_PHASES = "clean", "order", "adversarial"
 
 
 @dataclass
@@ -33,7 +35,6 @@ class Plan:
     """The number of queries."""
     cap_usd: float
     """The spend cap."""
-    simulated: set[str]
     unpriced_tokens: int  # for remote backends whose price is unknown
     max_unpriced_tokens: int
     early_stopping: bool
@@ -54,33 +55,21 @@ async def plan_remaining_pools(evaluator: BatchEvaluator) -> None:
 
 
 def create_plan(calls: CallPlan, evaluator: BatchEvaluator, experiment: Experiment) -> Plan:
-    graph, judge = evaluator.graph, evaluator.run.judge
-    parts = {
-        (name, phase): calls.parts[name, phase]
-        for name, node in graph.nodes.items()
-        for phase in ("clean", "order", "adversarial")
+    keys = [(GENERATOR_CONTEXT.system, GENERATOR_CONTEXT.phase)]
+    keys += [
+        (name, phase)
+        for name, node in evaluator.graph.nodes.items()
+        for phase in _SYSTEM_PHASES
         if (name, phase) in calls.parts
         # A function is not called, so only a declared cost is known.
         and (not node.component.calls_function or calls.parts[name, phase].cost_usd)
-    }
-    simulated = {name for name, _ in parts if graph.describe_system(name).simulated}
-    if judge and (key := (JUDGE_CONTEXT.system, JUDGE_CONTEXT.phase)) in calls.parts:
-        parts[key] = calls.parts[key]
-        simulated |= {JUDGE_CONTEXT.system} if judge.simulated else set()
-    writer, key = evaluator.writer, (WRITER_CONTEXT.system, WRITER_CONTEXT.phase)
-    if writer and key in calls.parts:
-        parts[key] = calls.parts[key]
-        simulated |= {WRITER_CONTEXT.system} if writer.client.connection.is_simulated else set()
-    if generation := evaluator.run.generation:
-        key = GENERATOR_CONTEXT.system, GENERATOR_CONTEXT.phase
-        parts = {key: calls.parts[key], **parts}
-        simulated |= {GENERATOR_CONTEXT.system} if generation.simulated else set()
+    ]
+    keys += [(context.system, context.phase) for context in (JUDGE_CONTEXT, WRITER_CONTEXT)]
     limits = experiment.limits
     return Plan(
-        parts,
+        {key: calls.parts[key] for key in keys if key in calls.parts},
         len(evaluator.dataset.queries),
         limits.cap_usd,
-        simulated,
         calls.unpriced_tokens,
         limits.max_unpriced_tokens,
         experiment.decision.early_stopping,
@@ -99,7 +88,6 @@ def merge_plans(plans_by_prefix: Mapping[str, Plan]) -> Plan:
         },
         queries=sum(plan.queries for plan in plans),
         cap_usd=first.cap_usd,
-        simulated={prefix + name for prefix, plan in items for name in plan.simulated},
         unpriced_tokens=sum(plan.unpriced_tokens for plan in plans),
         max_unpriced_tokens=first.max_unpriced_tokens,
         early_stopping=first.early_stopping,
@@ -122,14 +110,9 @@ def _create_batch_plan(
         for name, node in evaluator.graph.nodes.items()
         if node.client and node.client.connection.is_batch
     }
-    source = evaluator.label_source
-    if isinstance(source, JudgeSource) and source.judge.client.connection.is_batch:
-        rounds[JUDGE_CONTEXT.system] = 1
-    if evaluator.writer and evaluator.writer.client.connection.is_batch:
-        rounds[WRITER_CONTEXT.system] = 1
-    if settings := experiment.query_generation:
-        backend = experiment.backends[settings.backend or next(iter(experiment.backends))]
-        rounds |= {GENERATOR_CONTEXT.system: 1} if getattr(backend, "batch", False) else {}
+    for (name, phase), planned in calls.parts.items():
+        if planned.is_batch and phase not in _SYSTEM_PHASES:
+            rounds.setdefault(name, 1)
     senders = {name for (name, _), planned in calls.parts.items() if planned.calls}
     rounds = {name: count for name, count in rounds.items() if name in senders}
     sliding_systems = [

@@ -29,6 +29,10 @@ from harness.probes.suite import AdversarialSettings, Case, ProbeSettings
 from harness.rankers.ranking import CallRecord
 from harness.rankers.settings import BuildContext
 
+UNPROBEABLE = (
+    "cannot be probed: it reranks no text, or has a learned stage that depends on a reranker"
+)
+
 
 def list_probed_stages(graph: SystemGraph, name: str) -> list[SystemNode]:
     """The stages that a probe runs again, first to last. Empty if the system cannot be probed.
@@ -59,10 +63,7 @@ def check_probed_systems(experiment: Experiment, graph: SystemGraph) -> None:
     for settings in filter(None, (experiment.order, experiment.adversarial)):
         for name in settings.systems:
             if not list_probed_stages(graph, name):
-                raise InputError(
-                    f"'{name}' cannot be probed: it reranks no text, or has a learned stage that "
-                    "depends on a reranker"
-                )
+                raise InputError(f"'{name}' {UNPROBEABLE}")
 
 
 def create_writer(

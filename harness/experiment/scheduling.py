@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from harness._utils.formatting import format_names
 from harness._utils.hashing import shuffle_by_id
 from harness.analysis.earlier import PreviousRun
 from harness.analysis.records import Look, QueryRecord, RaceMetadata, Run, parse_frequencies
@@ -130,8 +131,8 @@ class RacingPolicy:
     def _create_batch(self, size: int) -> EvaluationBatch:
         baseline = self._evaluator.run.baseline
         contenders = [name for name in self.remaining_systems if name != baseline]
-        names = ", ".join(contenders[:3]) + (", ..." if contenders[3:] else "")
-        self._show_progress(f"{len(contenders)} remaining: {names}", len(self._evaluator.records))
+        label = f"{len(contenders)} remaining: {format_names(contenders)}"
+        self._show_progress(label, len(self._evaluator.records))
         return EvaluationBatch(self._queries[:size], self.remaining_systems, self._omitting_systems)
 
     def _show_progress(self, label: str, completed_count: int) -> None:

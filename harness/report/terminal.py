@@ -129,10 +129,9 @@ def format_plan(plan: Plan, is_verbose: bool = False) -> str:
     """
     rows, costs = [], []
     for (name, part), totals in plan.parts.items():
-        is_simulated = name in plan.simulated
-        costs.append(0 if is_simulated else totals.cost_usd)
+        costs.append(0 if totals.is_simulated else totals.cost_usd)
         counts = totals.calls, totals.stored, totals.input_tokens, totals.output_tokens
-        cost_text = "simulated" if is_simulated else format_usd(totals.cost_usd)
+        cost_text = "simulated" if totals.is_simulated else format_usd(totals.cost_usd)
         rows.append([name, part, *(f"{count:,}" for count in counts), cost_text])
     header = ["system", "part", "calls", "stored", "input tokens", "output tokens", "cost"]
     call_count, cost_usd = sum(totals.calls for totals in plan.parts.values()), sum_known(costs)

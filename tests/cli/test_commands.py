@@ -54,6 +54,33 @@ def test_dry_run_call_count_matches_run():
     assert not Path("out").exists()
 
 
+def test_dry_run_prices_real_stage_after_simulated_stage():
+    Path("experiment.toml").write_text(
+        write_data(queries=4)
+        + """
+        [backends.fake]
+        api = "simulated"
+        [backends.real]
+        api = "openai"
+        model = "any"
+        base_url = "http://127.0.0.1:9/v1"
+        price = { input = 1000, output = 1000 }
+        [systems.first]
+        kind = "llm"
+        backend = "fake"
+        [systems.second]
+        kind = "llm"
+        backend = "real"
+        after = "first"
+        """
+    )
+    cost_usd = harness.plan("experiment.toml").parts["second", "clean"].cost_usd
+    lines = run_cli("run", "experiment.toml", "--dry-run").out.splitlines()
+    costs = {words[0]: words[-1] for words in map(str.split, lines) if words[1:2] == ["clean"]}
+    assert costs == {"first": "simulated", "second": f"${cost_usd:.2f}"}
+    assert f"at ${cost_usd:.2f};" in lines[-1]
+
+
 @pytest.fixture
 def run_paths():
     write_data(queries=5)
@@ -74,6 +101,12 @@ def test_score_compares_runs_and_reports_missing_query(run_paths):
         "score", "--qrels", "qrels.txt", *run_paths, "--json", "--baseline", run_paths[1]
     )
     assert json.loads(with_baseline.out)["a/run.trec"]["versus_baseline"]["losses"] == 4
+
+
+def test_score_rejects_repeated_column_name(run_paths):
+    options = "--qrels", "qrels.txt", "--column", "grade=a", "--column", "grade=b"
+    command_result = run_cli("score", *run_paths, *options)
+    assert command_result.status == 2 and "--column has the same name twice" in command_result.err
 
 
 def test_score_rejects_run_without_judged_query(run_paths):
