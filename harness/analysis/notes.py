@@ -270,8 +270,8 @@ def _iter_ranking_notes(name: str, system: SystemSummary) -> Iterator[str]:
     count, ranked_count = system.mostly_tied_queries, system.run_query_count
     if count > max(system.tied_queries, ranked_count / 2):
         yield (
-            f"most of its scores tied in {count:,} of {query_total}, and tied documents keep "
-            "their input order"
+            f"most of its scores tied in {count:,} of {query_total}, so a tie-break ordered "
+            "those documents"
         )
     if system.approximate:
         recall = format_percent(system.approximate.recall)

@@ -201,10 +201,10 @@ def _iter_sentences(result: Result) -> Iterator[Item]:
         severity = warning_severity if _WARNING_PATTERN.match(reason) else Severity.REASON
         if reason == cause or _SUBJECT_PATTERN.search(reason):
             severity = Severity.CAUSE if summary.complete else Severity.REQUIRED
-        if not reason.endswith(f": {SIMULATED_WARNING}."):  # `_iter_provenance` states that
+        if not reason.endswith(f": {SIMULATED_WARNING}."):  # `iter_provenance` states that
             yield Item("reason", severity, reason)
     yield from (Item("failed gate", Severity.ROW, g.text) for g in gates if not g.passed)
-    yield from (Item("note", Severity.REQUIRED, text) for text in _iter_provenance(result))
+    yield from (Item("note", Severity.REQUIRED, text) for text in iter_provenance(result))
     yield from (Item("note", Severity.FIGURE, text) for text in _iter_main_figures(summary))
     changes = describe_system_changes(summary)
     changes.pop(select_subject(summary), None)  # a main figure
@@ -230,7 +230,7 @@ def _require_first_alerts(items: Iterable[Item]) -> Iterator[Item]:
         remaining_kinds.discard(item.kind)
 
 
-def _iter_provenance(result: Result) -> Iterator[str]:
+def iter_provenance(result: Result) -> Iterator[str]:
     """Yield what the figures rest on, where the verdict's first sentence may not state it."""
     summary = result.typed_summary
     if names := [name for name, system in summary.systems.items() if system.leak]:

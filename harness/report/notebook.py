@@ -35,16 +35,16 @@ class DisplayableResult(Result):
         return build_figures(self)
 
     def _repr_html_(self) -> str:
-        from harness.report.summary_tables import (
-            build_comparison_table,
-            describe_gates,
-        )
+        from harness.report.brief import iter_provenance
+        from harness.report.summary_tables import build_comparison_table, describe_gates
 
         summary = self.typed_summary
         opening, *reasons = summary.verdict
         reasons += [f"Gate failed: {g.text}" for g in describe_gates(summary) if not g.passed]
+        reasons += filter(None, iter_provenance(self))
         table = build_comparison_table(summary, summary.metric_names, is_detailed=True)
-        notes = [*(finding.text for finding in summary.findings), *summary.notes]
+        notes = [finding.text for finding in summary.findings]
+        notes += [note for note in summary.notes if note not in reasons]
         return _join_blocks(
             *(
                 f"<p><b>{_escape_text(text)}</b></p>"

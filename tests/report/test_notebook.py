@@ -28,6 +28,11 @@ def test_result_displays_decision_and_intervals_and_has_the_charts_of_the_page()
     assert all(figure._repr_png_().startswith(b"\x89PNG") for figure in figures.values())
 
 
+def test_provenance_is_above_the_table_and_not_collapsed():
+    html = harness.run({"dataset": {"name": "portal"}}, limit=3)._repr_html_()
+    assert html.count("Example data") == 1 and html.index("Example data") < html.index("<table>")
+
+
 def test_dataset_results_display_each_decision():
     write_data(queries=20)
     dataset = {"path": ".", "candidates": {"run": "first.trec"}}

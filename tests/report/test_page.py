@@ -152,7 +152,7 @@ def test_unlabelled_page_marks_warnings_and_has_no_quality_columns():
     toml = write_data() + format_simulated_system("llm", "position_bias = 50") + "[order]\n"
     Path("qrels.txt").unlink()
     html = run_and_read_page(toml)
-    assert re.search(r'<td class="bad">0\.\d\d!', get_section(html, "systems"))
+    assert re.search(r'<td class="bad">0\.\d\d~', get_section(html, "systems"))
     assert get_rows(html, "order")[0] == "system sensitivity noise call fallbacks queries"
 
 
