@@ -12,10 +12,10 @@ import pandas as pd
 
 import harness
 from benchmarks.process import ResultRow
-from harness.analysis.diagnosis import Finding, slice_queries, summarize_slices
 from harness.analysis.findings import list_findings
 from harness.analysis.length_bias import measure_length_bias
 from harness.analysis.records import QueryRecord, Run, SystemQueryRecord, score_entries
+from harness.analysis.slices import Finding, slice_queries, summarize_slices
 from harness.rankers.ranking import Ranking
 from harness.rankers.settings import CANDIDATES
 from harness.results.result import Result

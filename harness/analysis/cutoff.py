@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from harness._utils.formatting import collapse_whitespace
+from harness._utils.formatting import normalize_query
 from harness.analysis.fields import Direction, Gain, GainInterval, Loss, Size, SummaryModel
 from harness.analysis.records import QueryRecord, Run
 from harness.rankers.ranking import Ranking
@@ -139,7 +139,7 @@ def summarize_cutoff(name: str, run: Run, cost_per_1000_usd: float | None) -> Cu
         return "queries with answerable: false are unfinished"
     rankings, fallbacks = _stack_rankings(name, records, run), _list_fallbacks(name, records, run)
     is_own = any(result.returned_count is not None for result in results)
-    texts = np.array([collapse_whitespace(r.text.casefold()) or r.id for r in records], object)
+    texts = np.array([normalize_query(r.text) or r.id for r in records], object)
     is_informative = rankings.has_relevant.copy()
     for _, is_used in () if is_own else fallbacks:
         is_informative &= ~is_used

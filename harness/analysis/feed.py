@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import combinations
 
-from harness.analysis.diagnosis import SliceSummary, summarize_slice
 from harness.analysis.fields import Size, SummaryModel
 from harness.analysis.records import FeedMetadata, Run, rescore_records
+from harness.analysis.slices import SliceSummary, summarize_slice
 from harness.data.dataset import Dataset
 from harness.data.readers import as_text
 from harness.statistics.descriptive import compute_mean

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.diagnosis import (
+from harness.analysis.records import Run, get_metric_values
+from harness.analysis.slices import (
     BASELINE_SCORE,
     QUERY_LENGTH,
     RELEVANT_DOCUMENTS,
     Finding,
     Slicing,
 )
-from harness.analysis.records import Run, get_metric_values
 from harness.analysis.summary import Summary
 from harness.statistics.descriptive import ALPHA, Floats
 from harness.statistics.paired import adjust_p_values

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from harness.analysis.decision.assessment import Assessment
 from harness.analysis.decision.outcome import add_decision, add_early_stopping, choose_system
-from harness.analysis.diagnosis import slice_queries, summarize_partial, summarize_slices
 from harness.analysis.earlier import (
     PreviousRun,
     add_earlier_comparisons,
@@ -20,6 +19,7 @@ from harness.analysis.labels import summarize_labels
 from harness.analysis.notes import iter_notes
 from harness.analysis.probes import sum_call_totals
 from harness.analysis.records import FORMAT, Run
+from harness.analysis.slices import slice_queries, summarize_partial, summarize_slices
 from harness.analysis.summary import DatasetSummary, HoldoutSummary, Summary
 from harness.analysis.system import SystemSummary, add_diagnostics, summarize_system
 from harness.core import InputError

@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from harness.analysis.comparison import EarlierRun
-from harness.analysis.diagnosis import Finding, SliceSummary
 from harness.analysis.feed import FeedSummary
 from harness.analysis.fields import (
     Direction,
@@ -22,6 +21,7 @@ from harness.analysis.fields import (
 from harness.analysis.generation import QueryGenerationSummary
 from harness.analysis.labels import LabelSummary
 from harness.analysis.probes import ProbeCalls
+from harness.analysis.slices import Finding, SliceSummary
 from harness.analysis.system import SystemSummary
 from harness.clicks.manifest import Manifest
 from harness.statistics.descriptive import Test

@@ -1,6 +1,5 @@
 """Evaluates batches of queries in three stages: rank, label and score."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +28,7 @@ from harness.data.fields import UNLIMITED_WORDS, truncate_text
 from harness.data.queries import Query
 from harness.experiment.config import Experiment
 from harness.experiment.graph import Dispatcher, SystemGraph, SystemNode
-from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource
+from harness.labeling.judge import JUDGE_CONTEXT, JudgeSource, is_same_family
 from harness.labeling.sources import LabelSource, QrelsSource
 from harness.probes.adversarial import ParaphraseWriter
 from harness.rankers.ranking import Ranking, sum_known
@@ -308,13 +307,6 @@ def _measure_unread_share(node: SystemNode, record: QueryRecord) -> float:
     return compute_mean(node.list_unread_shares(relevant_ids)) or 0
 
 
-_VERSION_SUFFIX = re.compile(r"[-@:](latest|\d{4}-?\d{2}-?\d{2})$")
-_MODEL_SERIES = re.compile(
-    r"(?<![a-z])(gpt|o(?=\d)|claude|gemini|gemma|llama|qwen|mistral|deepseek|grok|command|nova|phi"
-    r"|glm|kimi)(?![a-z])"
-)
-
-
 def create_label_source(
     experiment: Experiment,
     context: BuildContext,
@@ -341,7 +333,7 @@ def create_label_source(
         shared_with=[
             name
             for name, node in graph.nodes.items()
-            if node.client and _is_same_family(node.client.connection, connection)
+            if node.client and is_same_family(node.client.connection, connection)
         ],
     )
     map_pairs = partial(dispatcher.map_items, judge, JUDGE_CONTEXT.system)
@@ -355,16 +347,3 @@ def _has_grades(dataset: Dataset) -> bool:
         max(grades.values(), default=-1) >= 0
         for grades in (dataset.judgments[q.id] for q in dataset.answerable_queries)
     )
-
-
-def _is_same_family(first: Connection, second: Connection) -> bool:
-    """Whether both models are of one known series, or one name extends the other."""
-    shorter, longer = sorted(_normalize_model_name(c.settings.model or "") for c in (first, second))
-    series = set(_MODEL_SERIES.findall(shorter)) & set(_MODEL_SERIES.findall(longer))
-    is_variant = bool(shorter) and f"{longer}-".startswith((f"{shorter}-", f"{shorter}:"))
-    return first.backend is second.backend or bool(series) or is_variant
-
-
-def _normalize_model_name(name: str) -> str:
-    """Removes a gateway's vendor prefix and a version, as in `openai/gpt-4o-2024-08-06`."""
-    return _VERSION_SUFFIX.sub("", name.rpartition("/")[2].casefold())

@@ -16,6 +16,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_valida
 from harness._utils.concurrency import JobMapper
 from harness._utils.settings import Settings
 from harness.backends.call import CallContext
+from harness.backends.connection import Connection
 from harness.backends.session import BackendClient
 from harness.core import InputError, Reply, Request, Snippet, append_fields
 from harness.data.dataset import Dataset
@@ -259,3 +260,23 @@ class JudgeSource:
         if not dataset.has_human_grades:
             return {}
         return {d: grade for d, grade in dataset.judgments[query_id].items() if grade >= 0}
+
+
+_VERSION_SUFFIX = re.compile(r"[-@:](latest|\d{4}-?\d{2}-?\d{2})$")
+_MODEL_SERIES = re.compile(
+    r"(?<![a-z])(gpt|o(?=\d)|claude|gemini|gemma|llama|qwen|mistral|deepseek|grok|command|nova|phi"
+    r"|glm|kimi)(?![a-z])"
+)
+
+
+def is_same_family(first: Connection, second: Connection) -> bool:
+    """Whether both models are of one known series, or one name extends the other."""
+    shorter, longer = sorted(_normalize_model_name(c.settings.model or "") for c in (first, second))
+    series = set(_MODEL_SERIES.findall(shorter)) & set(_MODEL_SERIES.findall(longer))
+    is_variant = bool(shorter) and f"{longer}-".startswith((f"{shorter}-", f"{shorter}:"))
+    return first.backend is second.backend or bool(series) or is_variant
+
+
+def _normalize_model_name(name: str) -> str:
+    """Removes a gateway's vendor prefix and a version, as in `openai/gpt-4o-2024-08-06`."""
+    return _VERSION_SUFFIX.sub("", name.rpartition("/")[2].casefold())

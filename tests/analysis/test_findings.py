@@ -18,8 +18,8 @@ from benchmarks.findings import (
     run_recorded_rerankers,
     simulate_run,
 )
-from harness.analysis.diagnosis import slice_queries, summarize_slices
 from harness.analysis.length_bias import measure_length_bias
+from harness.analysis.slices import slice_queries, summarize_slices
 from harness.rankers.tokenizer import count_words
 from tests.helpers import run_cli, run_toml, write_data, write_lines
 

@@ -13,7 +13,7 @@ from harness._utils.formatting import (
 )
 from harness.analysis.comparison import Change
 from harness.analysis.decision.assessment import apply_live_rates
-from harness.analysis.diagnosis import compare_depth_steps, find_frontier, list_ceiling_gains
+from harness.analysis.diagnosis import compare_depth_steps, find_frontier
 from harness.analysis.serving import RoutingPoint, ServingSummary
 from harness.analysis.summary import Summary
 from harness.analysis.system import SystemSummary
@@ -244,7 +244,8 @@ def build_depth_section(result: Result) -> Section:
 
 def _build_ceiling_table(summary: Summary, name: str) -> Table:
     depths = summary.systems[name].depths
-    steps, gains = pairwise(depths), list_ceiling_gains(depths)
+    steps = list(pairwise(depths))
+    gains = (Change(earlier=a.ceiling, current=b.ceiling).difference for a, b in steps)
     return Table(
         ["depth", *(f"{row.depth:,}" for row in depths)],
         [

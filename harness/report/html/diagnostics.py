@@ -3,9 +3,9 @@
 from itertools import batched
 
 from harness._utils.formatting import format_duration, format_number, format_percent, format_usd
-from harness.analysis.diagnosis import BASELINE_SCORE, SliceValue
 from harness.analysis.notes import UNOBSERVED_NOTE
 from harness.analysis.records import Run
+from harness.analysis.slices import BASELINE_SCORE, SliceValue
 from harness.analysis.summary import Summary
 from harness.data.feeds import ITEM_FIELD
 from harness.report.html.section import (
