@@ -13,7 +13,11 @@ import httpx
 
 from harness._utils.concurrency import run_in_thread
 from harness._utils.imports import import_optional, load_object
-from harness.backends.errors import SecretMask, is_secret_header, resembles_key
+from harness.backends.errors import (
+    SecretMask,
+    describe_unset_variable,
+    is_secret_header,
+)
 from harness.backends.providers.bedrock import require_region
 from harness.backends.providers.wire import Provider
 from harness.backends.settings import BackendSettings
@@ -264,8 +268,5 @@ def build_headers(settings: BackendSettings, provider: Provider, mask: SecretMas
 def _read_secret(variable: str, setting: str, pattern: str, description: str) -> str:
     value = os.environ.get(variable, "").strip()
     if not re.fullmatch(pattern, value):
-        # A key pasted instead of its variable's name must not be printed.
-        is_printable = variable.isupper() and not resembles_key(variable)
-        label = variable if is_printable else f"that {setting} names"
-        raise InputError(f"set the environment variable {label} to {description}")
+        raise InputError(describe_unset_variable(variable, setting, description))
     return value

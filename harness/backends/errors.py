@@ -128,6 +128,12 @@ def resembles_key(name: str) -> bool:
     return bool(_KEY_LIKE.search(name))
 
 
+def describe_unset_variable(name: str, setting: str, description: str) -> str:
+    """A key that was pasted instead of its variable's `name` is not printed."""
+    label = name if name.isupper() and not resembles_key(name) else f"that {setting} names"
+    return f"set the environment variable {label} to {description}"
+
+
 def _compile_key_pattern(key: str) -> re.Pattern[str] | None:
     """Matches the key in a response body, also where JSON or a URL has escaped its characters.
     None for a placeholder such as "x", which would corrupt valid replies."""

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from types import TracebackType
 from typing import Literal, Self
 
 from harness._utils.hashing import create_rng, hash_texts
@@ -174,9 +173,7 @@ class Session:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, _: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         stop_error = self.stop_signal.error
         self.stop_signal.stop_session(HarnessError("the session is closed"))
         try:

@@ -1,9 +1,9 @@
 """A `[backends.NAME]` table."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import (
     Field,
@@ -191,13 +191,7 @@ class BackendSettings(LocalModelOptions):
     @field_validator("base_url")
     @classmethod
     def _validate_url(cls, url: str | None) -> str | None:
-        parts = urlsplit((url or "").strip())
-        if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
-            raise ValueError("expected an HTTP URL, such as http://127.0.0.1:8080/v1")
-        if "@" in parts.netloc or any(k != "api-version" for k, _ in parse_qsl(parts.query)):
-            raise ValueError("a URL is saved with results, so keep keys out of it: use api_key_env")
-        _ = parts.port  # raises if it is not a port
-        return url and url.strip()
+        return validate_url(url, "http://127.0.0.1:8080/v1", allowed_keys=["api-version"])
 
     @field_validator("api_key_env")
     @classmethod
@@ -236,6 +230,19 @@ class BackendSettings(LocalModelOptions):
             if key in _RESERVED_FIELDS:
                 raise ValueError(f"'{key}' cannot be passed through")
         return extra
+
+
+def validate_url(url: str | None, example: str, allowed_keys: Iterable[str] = ()) -> str | None:
+    """Raises ValueError for credentials, a fragment, or a query key outside `allowed_keys`."""
+    if url is None:
+        return None
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"expected an HTTP URL, such as {example}")
+    query_keys = parse_qs(parts.query, keep_blank_values=True).keys() - allowed_keys
+    if "@" in parts.netloc or query_keys or parts.fragment:
+        raise ValueError("a URL is saved with results, so keep keys out of it: use api_key_env")
+    return url.strip()
 
 
 def has_masked_secret(value: object) -> bool:

@@ -58,7 +58,10 @@ def test_api_key_in_experiment_file_is_refused_and_not_printed(setting, write_ex
     assert "0123456789" not in command_result.err
 
 
-@pytest.mark.parametrize("address", [f"me:{KEY}@127.0.0.1/v1", f"127.0.0.1/v1?key={KEY}"])
+@pytest.mark.parametrize(
+    "address",
+    [f"me:{KEY}@127.0.0.1/v1", *(f"127.0.0.1/v1{mark}{KEY}" for mark in ("?key=", "?", "#"))],
+)
 def test_api_key_in_url_is_refused_and_not_printed(address, hosted_api_mock):
     with pytest.raises(InputError) as error_info:
         harness.rerank("q", ["a", "b"], {"model": "m", "base_url": f"http://{address}"})

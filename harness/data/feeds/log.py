@@ -214,7 +214,7 @@ def read_log(table: Table, settings: DatasetSettings, rules: EligibilityRules) -
         _check_positive_rows(frame)
         _check_null_users(users)
         timestamps = read_timestamps(frame["timestamp"], settings)
-        _check_zones(timestamps, split_time, settings)
+        _check_zones(timestamps, settings)
         _check_split(frame["timestamp"], timestamps, split_time)
         private_user_ids = set()
         if "allow_external" in frame:
@@ -257,7 +257,7 @@ def _check_null_users(users: pd.Series[str]) -> None:
     )
 
 
-def _check_zones(timestamps: ParsedTimestamps, split_time: int, settings: DatasetSettings) -> None:
+def _check_zones(timestamps: ParsedTimestamps, settings: DatasetSettings) -> None:
     if settings.timezone or False not in timestamps.has_zone:
         return
     hint = 'Set timezone = "UTC", or the zone that they were recorded in, under [dataset]'

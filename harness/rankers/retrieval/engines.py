@@ -18,7 +18,7 @@ import httpx
 from harness._utils.concurrency import call_sync_or_async
 from harness._utils.formatting import collapse_whitespace
 from harness._utils.values import as_list, get_field
-from harness.backends.errors import resembles_key
+from harness.backends.errors import describe_unset_variable
 from harness.backends.http_backend import create_http_client, create_outage
 from harness.backends.session import Session
 from harness.core import HarnessError, InputError, Outage
@@ -177,8 +177,7 @@ class OpenSearchEngine:
         if ":" in key:
             return f"Basic {base64.b64encode(key.encode()).decode()}"
         if not re.fullmatch(r"(\w+ )?[!-~]+", key, re.ASCII):
-            label = name if name.isupper() and not resembles_key(name) else "that api_key_env names"
-            raise SearchRefusedError(f"set the environment variable {label} to the key")
+            raise SearchRefusedError(describe_unset_variable(name, "api_key_env", "the key"))
         return key if " " in key else f"{self._key_scheme} {key}"
 
     def _classify_error(self, status: int, response_body: Any) -> HarnessError:

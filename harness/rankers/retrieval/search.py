@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, override
-from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
@@ -20,6 +19,7 @@ from harness.backends.call import CallContext
 from harness.backends.errors import resembles_key
 from harness.backends.retry_policy import retry_outages
 from harness.backends.session import Session
+from harness.backends.settings import validate_url
 from harness.core import InputError, Outage
 from harness.data.dataset import Dataset
 from harness.data.queries import Query
@@ -276,14 +276,7 @@ class SearchOptions(NodeSettings):
     @field_validator("url")
     @classmethod
     def _validate_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("expected an HTTP URL, such as http://127.0.0.1:9200")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("a URL is saved with results, so keep keys out of it: use api_key_env")
-        return url.strip()
+        return validate_url(url, "http://127.0.0.1:9200")
 
     @field_validator("api_key_env")
     @classmethod
