@@ -24,10 +24,9 @@ from harness.analysis.records import (
 )
 from harness.analysis.unjudged import can_unjudged_reverse, have_different_outcomes, subtract_scores
 from harness.data.qrels import MAX_GRADE, Qrels, collapse_grades
-from harness.statistics.descriptive import ALPHA, compute_mean
+from harness.statistics.descriptive import ALPHA, Floats, compute_mean
 from harness.statistics.paired import (
     Difference,
-    Floats,
     PairedComparison,
     add_known_values,
     apply_holm_correction,

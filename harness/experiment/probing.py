@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from harness._utils.concurrency import JobMapper
 from harness._utils.hashing import create_rng, shuffle_by_id
 from harness.analysis.records import SystemQueryRecord, select_run_records
 from harness.backends.call import CallContext
@@ -19,7 +20,6 @@ from harness.probes.adaptive import AdaptiveSearch
 from harness.probes.adversarial import (
     WRITER_CONTEXT,
     InjectionProbe,
-    JobMapper,
     ParaphraseWriter,
     run_suite,
 )
