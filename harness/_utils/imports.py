@@ -25,9 +25,16 @@ def resolve_model_path(name: str, directory: Path) -> str:
     return str(directory / name) if (directory / name).is_dir() else name
 
 
+def _import_foreign_module(module: str) -> ModuleType:
+    # The command line skips the collections at exit, but other code can depend on them: a user's
+    # unclosed file is flushed by them, and without them PyTorch's bindings report leaks.
+    atexit.unregister(gc.freeze)
+    return importlib.import_module(module)
+
+
 def import_optional(module: str, extra: str) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        return _import_foreign_module(module)
     except ModuleNotFoundError as error:
         raise _create_missing_module_error(str(error.name), extra) from None
 
@@ -68,12 +75,10 @@ def format_install_command(extra: str) -> str:
 
 def load_object(path: str, directory: Path) -> Any:
     """Imports `package.module:name`, with `directory` on the module search path."""
-    # The command line skips the collections at exit, which flush files that user code leaves open.
-    atexit.unregister(gc.freeze)
     module, _, name = path.partition(":")
     if str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(_import_foreign_module(module), name)
     except Exception as error:
         raise InputError(f"cannot load '{path}': {type(error).__name__}: {error}") from error

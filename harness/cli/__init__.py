@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(argv))
     command, handler = arguments.pop("command"), arguments.pop("handler")
     if argv is None:  # the collections at exit take a sixth of a short command
-        atexit.register(gc.freeze)  # `load_object` undoes this for user code
+        atexit.register(gc.freeze)  # importing an extra or user code undoes this
     try:
         return int(handler(**arguments))
     except HarnessError as error:

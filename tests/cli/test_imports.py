@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from helpers import run_toml, write_data
 
 
@@ -59,3 +61,17 @@ def test_file_that_user_code_leaves_open_is_flushed_at_exit():
     command = [sys.executable, "-m", "harness", "run", "experiment.toml", "--out", "out"]
     subprocess.run(command, capture_output=True, check=True)
     assert Path("log.txt").read_text().startswith("called")
+
+
+@pytest.mark.parametrize(
+    "call", ["import_optional('json', 'local')", "load_object('json:load', '.')"]
+)
+def test_foreign_code_gets_the_collections_at_exit(call):
+    script = f"""
+import atexit, gc
+from harness._utils.imports import import_optional, load_object
+atexit.register(lambda: print(gc.get_freeze_count()))
+atexit.register(gc.freeze)
+{call}
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0\n"
