@@ -104,6 +104,22 @@ def test_verdict_gives_a_later_stage_its_gain_over_the_recommended_stage(dataset
     assert verdict[2].endswith(f"(estimate {expected_gain:+.3f}).")
 
 
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_verdict_gives_the_recommended_stage_its_own_gain(dataset_toml, early_stopping):
+    def promote_relevant(query, snippets):
+        return sorted(snippets, key=lambda snippet: not snippet.id.endswith("d4"))
+
+    systems = {
+        "cheap": create_system("cheap", 1),
+        "later": {"kind": "python", "function": promote_relevant, "after": "cheap"},
+    }
+    tables = {"systems": systems, "decision": {"early_stopping": early_stopping}}
+    verdict = harness.run(tomllib.loads(dataset_toml) | tables).summary["verdict"]
+    assert verdict[0] == "Ship later."
+    assert "It runs after cheap, and its gain over that stage is" in verdict[1]
+    assert verdict[1].endswith(f"(estimate {1 - 1 / np.log2(3):+.3f}).")
+
+
 def test_tie_is_broken_in_favour_of_the_system_that_resists_injection(dataset_toml):
     tables = {
         "backends": {"fake": gullible_judge(lambda query, text: int(text[-1] == "1"))},

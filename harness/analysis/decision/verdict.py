@@ -245,32 +245,43 @@ def _describe_outcome(
     system, label = summary.systems[name], summary.get_label(name)
     assert system.decision
     reason, recommended = system.decision.reasons[0], assessment.recommended
+    earlier_stage = assessment.evidence.run.systems[name].after or ""
     if recommended and name == recommended.name:
         cost, latency = system.cost_per_1000_usd, system.latency_ms.p95
         cost_text = "an unknown cost" if cost is None else f"{format_usd(cost)} per 1,000 queries"
         latency_text = (
             "" if latency is None else f" and a p95 latency of {format_duration(latency)}"
         )
-        return f"{reason[0].upper()}{reason[1:]}, at {cost_text}{latency_text}."
+        sentence = f"{reason[0].upper()}{reason[1:]}, at {cost_text}{latency_text}."
+        if earlier_stage in assessment.contenders:  # which may account for most of that gain
+            gain = _describe_stage_gain(name, earlier_stage, assessment)
+            sentence += f" It runs after {summary.get_label(earlier_stage)}, and {gain}."
+        return sentence
     label += f" ({SUBJECT_KINDS[system.kind]})" if is_subject and not system.simulated else ""
     if system.decision.outcome == "reject":
         return f"Do not ship {label}: {reason}."
     if system.decision.outcome == "inconclusive":
         return f"{label} is undecided: {reason}."
     contender = assessment.contenders[name]
-    if recommended and recommended.name == assessment.evidence.run.systems[name].after:
-        # Its gain over the baseline is that of the earlier stage.
-        added = assessment.evidence.compare_systems(name, recommended.name)
-        lower, upper = get_interval(added)
+    if recommended and recommended.name == earlier_stage:
         return (
-            f"{label} is not shown to be worth adding after {summary.get_label(recommended.name)}: "
-            f"its gain over that stage is {lower:+.3f} to {upper:+.3f} "
-            f"(estimate {added.estimate.mean:+.3f})."
+            f"{label} is not shown to be worth adding after {summary.get_label(earlier_stage)}: "
+            f"{_describe_stage_gain(name, earlier_stage, assessment)}."
         )
     lower, upper = get_interval(contender.gain)
     return (
         f"{label} could ship too, with a gain of {lower:+.3f} to {upper:+.3f}, but "
         f"{_describe_disadvantage(contender, assessment)}."
+    )
+
+
+def _describe_stage_gain(name: str, earlier_stage: str, assessment: Assessment) -> str:
+    """What a stage itself adds. Its gain over the baseline includes that of `earlier_stage`."""
+    added = assessment.evidence.compare_systems(name, earlier_stage)
+    lower, upper = get_interval(added)
+    return (
+        f"its gain over that stage is {lower:+.3f} to {upper:+.3f} "
+        f"(estimate {added.estimate.mean:+.3f})"
     )
 
 
