@@ -103,7 +103,7 @@ def summarize_earlier_run(summary: Summary, run: Run, previous: PreviousRun) -> 
         decision=previous.typed_summary.describe_decision(),
         systems={
             name: _summarize_change(name, summary, run, previous, samples)
-            for name, samples in _iter_samples(summary, run, previous)
+            for name, samples in _iter_samples(summary, run, previous, match.paired)
         },
         changed_settings=list(_iter_changes((), list_settings(previous.run), list_settings(run))),
     )
@@ -116,7 +116,8 @@ def add_earlier_comparisons(summary: Summary, run: Run, previous: PreviousRun) -
     if not _can_compare(summary, previous):
         return
     previous_systems, tests = previous.typed_summary.systems, {}
-    for name, samples in _iter_samples(summary, run, previous):
+    paired_ids = match_queries(run, previous.run).paired
+    for name, samples in _iter_samples(summary, run, previous, paired_ids):
         values, reference = (_score_sample(name, run, sample) for sample in samples)
         difference = Difference(np.subtract(values, reference))
         tests[name] = difference.run_test(run.test, run.seed, run.get_alpha_share(len(values)))
@@ -134,13 +135,13 @@ def _can_compare(summary: Summary, previous: PreviousRun) -> bool:
 
 
 def _iter_samples(
-    summary: Summary, run: Run, previous: PreviousRun
+    summary: Summary, run: Run, previous: PreviousRun, paired_ids: set[str]
 ) -> Iterator[tuple[str, _Samples]]:
     """Yields each system that has a paired query, with its records."""
     for name, system in summary.systems.items():
         other = previous.typed_summary.systems.get(name)
         if system.has_quality and other and other.has_quality:
-            samples = _pair_records(name, run, previous)
+            samples = _pair_records(name, run, previous, paired_ids)
             if samples[0]:
                 yield name, samples
 
@@ -178,7 +179,7 @@ def pair_summaries(name: str, summary: Summary, run: Run, previous: PreviousRun)
     """What `max_drop` compares. If the runs differ in their queries or grades, the system `name`
     is summarized again on the same ones: a difference would hide a drop, or invent one."""
     pair, runs = SummaryPair(summary, previous.typed_summary), (run, previous.run)
-    samples = _pair_records(name, run, previous)
+    samples = _pair_records(name, run, previous, match_queries(*runs).paired)
     grades = {record.id: record.grades for record in samples[0]}
     if not grades or all(
         grades == {record.id: record.grades for record in item.select_queries(name).records}
@@ -201,7 +202,7 @@ def _summarize_sample(name: str, summary: Summary, run: Run, sample: list[QueryR
     return summary
 
 
-def _pair_records(name: str, run: Run, previous: PreviousRun) -> _Samples:
+def _pair_records(name: str, run: Run, previous: PreviousRun, paired_ids: set[str]) -> _Samples:
     """Each run's records of the queries that the system `name` has in both, not rescored.
 
     If the judge alone graded both runs, they get the union of its grades, since its pools differ.
@@ -209,7 +210,6 @@ def _pair_records(name: str, run: Run, previous: PreviousRun) -> _Samples:
     """
     is_pooled = run.has_pooled_labels and previous.run.has_pooled_labels
     can_merge = is_pooled and not previous.typed_summary.labels.existing_pairs
-    paired_ids = match_queries(run, previous.run).paired
     previous_records = {
         r.id: r for r in previous.run.select_queries(name).records if r.id in paired_ids
     }

@@ -69,6 +69,7 @@ def run_experiment(
         raise InputError("--out DIR is required, except with --dry-run")
     from harness.report.next_step import Invocation, format_path_argument, suggest_next_step
     from harness.report.terminal import format_plan
+    from harness.results.output_directory import HOLDOUT_DIRECTORY
 
     if dry_run:
         names = "limit", "holdout", "fresh", "store", "offline"
@@ -82,7 +83,7 @@ def run_experiment(
     if demo_options is not None:
         invocation = Invocation(["demo"], {"out": out, **demo_options})
     step = suggest_next_step(result, invocation)
-    _print_result(result, out / "holdout" if options.get("holdout") else out, step, verbose)
+    _print_result(result, out / HOLDOUT_DIRECTORY if options.get("holdout") else out, step, verbose)
     if not result.complete:
         return ExitStatus.INCOMPLETE
     return ExitStatus.SUCCESS if result.passed else ExitStatus.GATE_FAILED

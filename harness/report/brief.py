@@ -24,6 +24,7 @@ from harness.analysis.notes import (
     iter_race_notes,
 )
 from harness.analysis.summary import Summary
+from harness.analysis.system import SUBJECT_KINDS
 from harness.analysis.warnings import SIMULATED_WARNING
 from harness.clicks.manifest import JUDGED_ONLY_NOTE
 from harness.report.summary_tables import (
@@ -51,7 +52,7 @@ _WARNING_PATTERN = re.compile(
     "Take care|Warning:|Truncation may|Depth (decided|may)|The (audit lacks|baseline has)"
     f"|Limited to|.*: the run file lacks|{re.escape(UNOBSERVED_NOTE)}|{re.escape(JUDGED_ONLY_NOTE)}"
 )
-_SUBJECT_PATTERN = re.compile(r"\(the (LLM|rerank API)\)")
+_SUBJECT_PATTERN = re.compile("|".join(re.escape(f"({noun})") for noun in SUBJECT_KINDS.values()))
 
 
 class Severity(IntEnum):
